@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from cbm_sanity.data import shapes
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+BIN = Path(sys.executable).parent
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CBM_SANITY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("CBM_SANITY_DATA"):
+        pytest.skip("CBM_SANITY_DATA is unset; it names the folder with cub30, cub-tables and awa")
+    return Path(os.environ["CBM_SANITY_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return shapes(n_train=96, n_val=32, n_test=32, size=16)
+
+
+def command(program, *args, **options):
+    "Run one of the environment's programs, as a user would."
+    return subprocess.run(
+        [BIN / program, *map(str, args)], capture_output=True, text=True, **options
+    )
+
+
+def papermill(notebook, out, **parameters):
+    flags = [word for name, value in parameters.items() for word in ("-p", name, value)]
+    return command("papermill", ROOT / "nbs" / f"{notebook}.ipynb", out, *flags)

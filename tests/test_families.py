@@ -1,0 +1,96 @@
+"""The contract that every family with concepts meets."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from cbm_sanity import Readout, audit, decompose_uncertainty, swap_test
+from cbm_sanity.data import shapes, sudoku, with_missing
+from cbm_sanity.interventions import align, intervene, selective_classification
+from cbm_sanity.training import load_model, train
+from cbm_sanity.training.families.registry import FAMILIES
+
+every_family = pytest.mark.parametrize("family", [name for name in FAMILIES if name != "dnn"])
+
+
+def outputs(readout):
+    return np.array([readout.logits(m, probs) for m, probs in enumerate(readout.probs)])
+
+
+@every_family
+def test_shapes_determinism_and_missing_annotations(family, tiny, monkeypatch, tmp_path):
+    holed = with_missing(tiny, p=0.4)
+    first = train(holed, family=family, seeds="0,1", epochs=2, device="cpu").readout()
+    assert first.probs.shape == (2, 32, 10) and outputs(first).shape == (2, 32, 5)
+    assert np.isfinite(outputs(first)).all() and not np.allclose(*first.probs)
+    monkeypatch.setenv("CBM_SANITY_CACHE", str(tmp_path / "other"))
+    again = train(holed, family=family, seeds=1, epochs=2, device="cpu").readout()
+    assert np.array_equal(outputs(again)[0], outputs(first)[1])
+    rows = np.array([7, 3, 3])
+    assert np.allclose(
+        first.logits(1, first.probs[1, rows], rows), outputs(first)[1, rows], atol=1e-3
+    )
+
+
+@every_family
+def test_save_and_load(family, tiny, tmp_path):
+    ensemble = train(tiny, family=family, seeds="0,1", epochs=2, device="cpu")
+    readout = ensemble.readout()
+    readout.save(tmp_path / "r.npz")
+    assert np.array_equal(outputs(Readout.load(tmp_path / "r.npz")), outputs(readout))
+    with torch.no_grad():
+        probs, logits = load_model(ensemble.checkpoints[0])(next(iter(tiny.test.loader()))[0])
+    assert np.allclose(probs, readout.probs[0], atol=1e-4)
+    assert np.allclose(logits, outputs(readout)[0], atol=1e-3)
+
+
+@every_family
+def test_corrected_concepts_give_the_label(family):
+    readout = train(shapes(), family=family, seeds=0).readout()
+    result = intervene(readout, k="max", strategy="uncertain")
+    assert result.accuracy_before >= 0.98 and result.accuracy_after >= 0.98
+
+
+@every_family
+def test_every_check_and_intervention_runs(family):
+    data = sudoku(data_type="tabular", block_size=2, n_boards=150).drop_concepts("block_valid_1")
+    ensemble = train(data, family=family, seeds="0,1", epochs=2)
+    test, val = ensemble.readout(), ensemble.readout("val")
+    assert not [check for check in audit(test).checks.values() if "error" in check.figures]
+    assert np.isfinite(decompose_uncertainty(test).attribution).all()
+    assert intervene(test, k=2, strategy="exactly_k", score_threshold=0).mask.sum() == 60
+    assert selective_classification(test, validation=val, target_accuracy=0).coverage == 1
+    assert (align(test, {"row_valid_1": -1}, training=data.train).weights["after"][11] <= 0).all()
+
+
+def test_the_audit_catches_a_head_that_ignores_the_probabilities():
+    honest = train(shapes(), family="cem", seeds="0,1").readout()
+    deaf = [
+        replace(head, base=head(probs), change=0 * head.change)
+        for head, probs in zip(honest.heads, honest.probs, strict=True)
+    ]
+    planted = replace(honest, heads=deaf)
+    assert swap_test(planted).retention == 1 and swap_test(planted).matched > 0.98
+    checks = audit(planted).checks
+    assert checks["identity"].status == "fail" and "bypasses" in checks["identity"].reason
+    assert checks["swap"].status == checks["oracle"].status == "untestable"
+    assert audit(honest).checks["swap"].status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"family": "cem", "regime": "independent"}, "only the label teaches"),
+        ({"family": "probcbm", "regime": "joint"}, "Valid: sequential, independent"),
+        ({"family": "ecbm", "threshold": True}, "No gradient"),
+        ({"family": "cem", "emb_size": 0}, "emb_size must be"),
+        ({"family": "cem", "detector": torch.nn.Flatten}, "as backbone"),
+        ({"emb_size": 4}, "Unknown training option"),
+        ({"family": "probcbm", "regime": "independent", "training_intervention_prob": 0.5}, "only"),
+    ],
+)
+def test_meaningless_combinations_are_refused(tiny, options, message):
+    with pytest.raises(ValueError, match=message):
+        train(tiny, **options)

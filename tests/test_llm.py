@@ -1,0 +1,198 @@
+"""The providers, against a local server and fake programs that these tests set up."""
+
+import base64
+import io
+import json
+import os
+import re
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cbm_sanity import LinearHead, Readout
+from cbm_sanity.interventions import LLM, intervene
+
+KEY = "sk-secret-12345"
+NAMES = ["bright", 'say "$(x)"']
+PICTURES = np.array([250, 10, 240, 20, 230], np.uint8)[:, None, None, None] * np.ones(
+    (8, 8, 3), np.uint8
+)
+READOUT = Readout(
+    np.full((5, 2), 0.4),
+    LinearHead([[4, 0]], [-2]),
+    concepts=np.full((5, 2), np.nan),
+    labels=[1, 0, 1, 0, 1],
+    concept_names=NAMES,
+)
+PATHS = {
+    "gemini": "/v1beta/models/m:generateContent",
+    "openai": "/chat/completions",
+    "anthropic": "/v1/messages",
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_real(monkeypatch, tmp_path):
+    "No real key, address or program is within reach."
+    for name in list(os.environ):
+        if re.match("OPENAI|ANTHROPIC|GEMINI|GOOGLE|CLAUDE|CODEX|.*_PROXY", name.upper()):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def pictures_in(provider, body):
+    if provider == "gemini":
+        blobs = [
+            part.get("inlineData") or part.get("inline_data")
+            for part in body["contents"][0]["parts"]
+        ]
+        return [base64.urlsafe_b64decode(blob["data"]) for blob in blobs if blob]
+    parts = body["messages"][0]["content"][:-1]
+    texts = [
+        p["source"]["data"] if provider == "anthropic" else p["image_url"]["url"] for p in parts
+    ]
+    return [base64.b64decode(text.split(",")[-1]) for text in texts]
+
+
+def envelope(provider, text):
+    return {
+        "gemini": {"candidates": [{"content": {"role": "model", "parts": [{"text": text}]}}]},
+        "openai": {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]},
+        "anthropic": {
+            "type": "message",
+            "role": "assistant",
+            "content": [{"type": "text", "text": text}],
+        },
+    }[provider]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        provider = {path: name for name, path in PATHS.items()}[self.path]
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.seen.append(str(self.headers))
+        event = self.server.script.pop(0) if self.server.script else None
+        if event == "slow":
+            time.sleep(1.5)
+            return
+        shades = [
+            Image.open(io.BytesIO(png)).getpixel((0, 0))[0] for png in pictures_in(provider, body)
+        ]
+        text = json.dumps([dict.fromkeys(NAMES, int(shade > 128)) for shade in shades])
+        reply = envelope(provider, "I cannot say." if event == "nonsense" else text)
+        status = event if isinstance(event, int) else 200
+        content = json.dumps(
+            reply if status == 200 else {"error": {"code": status, "message": f"bad {KEY}"}}
+        )
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture(params=PATHS)
+def service(request, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv(f"{request.param.upper()}_API_KEY", KEY)
+        url = f"http://127.0.0.1:{server.server_port}"
+        options = {"provider": request.param, "model": "m", "base_url": url, "batch_size": 2}
+        server.seen, server.script = [], []
+        server.llm = lambda **more: LLM(PICTURES, **options | more)
+        yield server
+        server.shutdown()
+
+
+def test_batches_retries_and_the_cache(service, cache, capsys):
+    service.script = [429]
+    assert intervene(READOUT, answerer=service.llm()).accuracy_after == 1
+    assert ": 3, for 5 examples" in capsys.readouterr().out
+    assert len(service.seen) == 4 and all(KEY in headers for headers in service.seen)
+    again = service.llm()
+    assert intervene(READOUT, k=2, strategy="random", answerer=again).accuracy_after == 1
+    assert len(service.seen) == 4 and again.counts["cached"] == 5
+    assert not [path for path in cache.rglob("*.json") if KEY in path.read_text()]
+
+
+def test_a_malformed_answer_leaves_the_prediction_and_is_counted(service):
+    service.script, llm = ["nonsense"], service.llm()
+    result = intervene(READOUT, answerer=llm)
+    assert result.predictions_after.tolist() == [0, 0, 1, 0, 1]
+    assert result.figures["unanswered"] == llm.counts["malformed"] == 2
+    assert intervene(READOUT, answerer=service.llm()).accuracy_after == 1 and len(service.seen) == 4
+
+
+@pytest.mark.parametrize("event", [401, "slow"])
+def test_a_failure_keeps_earlier_answers_and_hides_the_key(service, cache, event):
+    service.script = [None, event]
+    with pytest.raises(ConnectionError, match="gave no reply") as caught:
+        intervene(READOUT, answerer=service.llm(timeout=1, retries=0))
+    assert KEY not in str(caught.value) and caught.value.__context__ is None
+    assert len(list(cache.rglob("*.json"))) == 2
+
+
+def test_too_many_calls_or_no_key_are_refused_before_any_call(service, monkeypatch):
+    with pytest.raises(ValueError, match="makes 3 calls"):
+        intervene(READOUT, answerer=service.llm(max_calls=2))
+    monkeypatch.delenv("GEMINI_API_KEY", raising=False)
+    with pytest.raises(ValueError, match="Set GEMINI_API_KEY"):
+        intervene(READOUT, answerer=service.llm(provider="gemini"))
+    assert not service.seen
+
+
+FAKE = """#!{python}
+import argparse, json, pathlib, re, sys
+from PIL import Image
+me, parser = pathlib.Path(__file__), argparse.ArgumentParser()
+parser.add_argument("--model")
+if me.name == "fake_codex":
+    assert sys.argv.pop(1) == "exec"
+    parser.add_argument("--skip-git-repo-check", action="store_true", required=True)
+    parser.add_argument("--sandbox", choices=["read-only"], required=True)
+    parser.add_argument("--image", nargs="+", action="extend")
+    parser.add_argument("prompt", choices=["-"])
+else:
+    parser.add_argument("-p", action="store_true", required=True)
+    parser.add_argument("--output-format", choices=["json"], required=True)
+    parser.add_argument("--tools", choices=["Read"], required=True)
+flags, prompt = parser.parse_args(), sys.stdin.read()
+if not me.with_suffix(".tried").exists():
+    me.with_suffix(".tried").touch()
+    sys.exit("overloaded")
+names = json.loads(re.search("Concepts: (.*)", prompt)[1])
+files = getattr(flags, "image", None) or re.findall(r"example_\\d+.png", prompt)
+text = json.dumps([dict.fromkeys(names, Image.open(f).getpixel((0, 0))[0] > 128) for f in files])
+print("thinking", file=sys.stderr)
+wrapped = json.dumps(dict(type="result", is_error=False, result=text))
+print(text if me.name == "fake_codex" else wrapped)
+"""
+
+
+@pytest.mark.parametrize("name", ["codex", "claude"])
+def test_the_commands(name, tmp_path):
+    program = tmp_path / f"fake_{name}"
+    options = {"provider": f"{name}_exec", "executable": str(program), "model": "m"}
+    with pytest.raises(FileNotFoundError, match="no command"):
+        intervene(READOUT, answerer=LLM(PICTURES, **options))
+    program.write_text(FAKE.format(python=sys.executable))
+    program.chmod(0o755)
+    llm = LLM(PICTURES, **options)
+    assert intervene(READOUT, answerer=llm).accuracy_after == 1 and llm.counts["calls"] == 2
+    program.write_text(f"#!{sys.executable}\nimport time\ntime.sleep(60)")
+    with pytest.raises(ConnectionError, match="timed out"):
+        intervene(READOUT, answerer=LLM(PICTURES // 2, **options, timeout=0.3, retries=0))
+
+
+def test_a_key_is_no_option():
+    with pytest.raises(ValueError, match="Unknown LLM option 'api_key'") as caught:
+        LLM(PICTURES, api_key=KEY)
+    assert KEY not in str(caught.value)
