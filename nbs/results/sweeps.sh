@@ -1,0 +1,75 @@
+#!/bin/sh
+# Every run that the pages of results read. Usage: sweeps.sh FOLDER [further flags for each sweep]
+set -eu
+out=$1
+shift
+flags=$*
+
+# sweep SUBFOLDER NOTEBOOK FLAGS...
+sweep() {
+  folder=$1
+  shift
+  # shellcheck disable=SC2086
+  cbm-sanity sweep "$@" --out "$out/$folder" --slim --threads 1 --set seeds="${seeds:-0-4}" $flags
+}
+colours=color_red,color_blue,color_green
+colourless() { sweep "$@" --set drop_concepts=$colours; }
+# The variable is left for the notebook to expand, so that no record holds a local path.
+# shellcheck disable=SC2016
+birds() { sweep "$@" --set dataset=cub --set 'data_dir=$CBM_SANITY_DATA/cub30'; }
+
+card=13_scorecard
+two_stage=regime=independent,sequential
+weighted=regime=joint,multihead,reliability,anchored
+families=family=cem,probcbm,ecbm
+
+# The benchmarks.
+sweep sudoku 12_sudoku --grid target_accuracy=0.9,0.99
+sweep robot_presets 11_robots --grid concept_preset=ground_truth,foot_subtypes
+sweep robot_regimes 11_robots --set concept_preset=foot_subtypes --set strategy=exactly_k \
+  --set stages=None --set intervention_regimes=baseline,expert,subjective
+sweep robot_regimes 11_robots --set dataset=robots_text --set strategy=exactly_k --set stages=None \
+  --set intervention_regimes=baseline,expert,subjective,machine,machine+oracle
+sweep defaults $card --grid dataset=robots_text,sudoku
+sweep knees 10_audit --set dataset=robots --grid 'data_options=visible_joints=False;visible_joints=True'
+
+# The regimes and the families.
+for grid in $two_stage $families; do
+  birds birds $card --grid $grid
+  colourless colourless $card --grid $grid
+  sweep shapes $card --grid $grid
+done
+birds birds $card --grid $weighted --set lam=1 --set stages=audit,intervene,tables
+birds birds $card --grid $weighted --set lam=0.01
+birds example 08_worked_example
+birds no_dropout $card --set regime=anchored --set train_options=concept_dropout=0
+sweep shapes $card --grid $weighted --grid lam=0.01,0.1,1
+colourless colourless $card --grid $weighted --grid lam=0.1,1
+for data in digits robots; do
+  sweep $data $card --set dataset=$data --grid $two_stage,joint,multihead,reliability,anchored
+  sweep $data $card --set dataset=$data --grid $families
+done
+sweep digits $card --set dataset=digits --set lam=10 --grid regime=joint,anchored
+sweep tasks $card --grid task=shape_position,color_size,mixed --grid $families,cbm --set stages=None
+sweep bare $card --set drop_concepts=$colours,shape_circle,shape_square,shape_triangle \
+  --grid $families,cbm
+
+# A short run of fine-tuning, beside the frozen backbone.
+seeds=0,1
+birds tuning $card --set data_options=classes=1-10 --set stages=None \
+  --set train_options=image_size=128
+birds tuning $card --set data_options=classes=1-10 --set stages=None --set frozen=False \
+  --set epochs=8 --set train_options=image_size=128,batch_size=16,lr=0.001
+
+# The variants of anchored training, on validation data.
+seeds=10-12
+dropout='train_options=concept_dropout=0;concept_dropout=0.35'
+variants="$dropout;head_feedback=1;intervention_rate=0.5;sampling=True"
+anchored="$card --set regime=anchored --set split=val"
+# shellcheck disable=SC2086
+{
+  sweep variants $anchored --grid "$variants" --set stages=None --set lam=0.01
+  birds variants $anchored --grid "$variants" --set stages=None --set lam=0.01
+  sweep variants $anchored --grid "$dropout" --set stages=None --set dataset=digits
+  colourless variants $anchored --grid "$variants" --set stages=audit --set lam=0.1
+}
