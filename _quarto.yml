@@ -1,0 +1,65 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: [cosmo, theme.scss]
+    toc: true
+    html-math-method: mathml
+
+website:
+  title: cbm_sanity
+  search: true
+  page-navigation: true
+  sidebar:
+    style: docked
+    collapse-level: 1
+    contents:
+      - section: Start here
+        contents: [index.ipynb, 01_data.ipynb, 02_models.ipynb, 03_training.ipynb, 04_readout.ipynb]
+      - section: The paper
+        contents:
+          - 05_swap.ipynb
+          - 06_interchangeability.ipynb
+          - 07_uncertainty.ipynb
+          - 08_worked_example.ipynb
+          - results/paper.ipynb
+      - section: Beyond the paper
+        contents:
+          - 09_leakage.ipynb
+          - 10_audit.ipynb
+          - results/calibration.ipynb
+          - results/regimes.ipynb
+          - families/registry.ipynb
+          - families/cem.ipynb
+          - families/probcbm.ipynb
+          - families/ecbm.ipynb
+          - results/families.ipynb
+      - section: Benchmarks
+        contents:
+          - 11_robots.ipynb
+          - 12_sudoku.ipynb
+          - results/benchmark.ipynb
+          - 13_scorecard.ipynb
+          - results/verdicts.ipynb
+          - results/reproduction.ipynb
+          - benchmarks.ipynb
+      - section: How-to
+        contents:
+          - howto/audit.ipynb
+          - howto/experiments.ipynb
+          - howto/sweep.ipynb
+          - howto/intervene.ipynb
+          - howto/benchmark.ipynb
+      - section: Reference
+        contents:
+          - architecture.ipynb
+          - 00_init.ipynb
+          - {section: data, contents: data/*}
+          - {section: models, contents: models/*}
+          - {section: training, contents: [training/*, families/family.ipynb]}
+          - {section: checks, contents: checks/*}
+          - {section: interventions, contents: interventions/*}
+          - {section: experiments, contents: experiments/*}
+          - {section: common, contents: common/*}
