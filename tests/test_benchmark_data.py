@@ -116,9 +116,23 @@ def test_the_digit_reader_never_trains_on_test_boards():
         seen.append(cells)
         return train(cells, **options)
 
-    assert reader.read_boards(data, spy).inputs.shape == (20, 16 * 4)
+    assert reader.read_boards(data, spy, known=data).inputs.shape == (20, 16 * 4)
     assert (len(seen[0]), len(seen[0].train)) == (16 * 16, 12 * 16)
     assert sorted(seen[0].train.labels + 1) == sorted(data.train.inputs.boards.ravel())
+
+
+def test_new_boards_go_through_the_reader_that_was_trained(cache):
+    data = sudoku(n_boards=20, block_size=2)
+    ensemble = train(data, seeds=0, epochs=2)
+    models = set(cache.glob("models/*.safetensors"))
+    for again in (data.test, ensemble.data):
+        assert np.allclose(ensemble.readout(data=again).probs, ensemble.readout().probs, atol=1e-5)
+    other = sudoku(n_boards=30, block_size=2, font_style="printed", seed=1)
+    assert ensemble.readout(data=other).probs.shape == (1, 6, 12)
+    assert set(cache.glob("models/*.safetensors")) == models
+    tabular = train(sudoku(n_boards=20, block_size=2, data_type="tabular"), seeds=0, epochs=1)
+    with pytest.raises(ValueError, match="inputs, concepts and classes that were learnt"):
+        tabular.readout(data=other)
 
 
 @pytest.mark.parametrize(

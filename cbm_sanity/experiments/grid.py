@@ -99,28 +99,27 @@ def _check(
         read_parameters,
         training_options,
     )
-    from cbm_sanity.models.architecture import resolve_architecture
     from cbm_sanity.training.devices import choose_device
-    from cbm_sanity.training.options import split_options
-    from cbm_sanity.training.reader import BOARD_BACKBONES
+    from cbm_sanity.training.options import resolve_options
 
-    names, seen = ("dataset", *DATA_PARAMETERS, "drop_concepts", "data_options"), {}
-    for point in points:
-        try:
-            given = read_parameters(experiment, {**defaults, **point.parameters})
-            options = training_options(experiment, given)
-            device = choose_device(options.pop("device") if is_local else "cpu")
-            key = digest([given[name] for name in names])
-            if key not in seen and (given["dataset"] != "cub" or given["data_dir"]):
-                data = load_data(given)
-                seen[key] = data.kind, data.defaults
-            if key in seen:
-                rest = {k: v for k, v in options.items() if k not in ("seeds", "device", "preset")}
-                network, _ = split_options(rest, given["preset"], seen[key][1])
-                is_read = given["dataset"] == "sudoku" and network.backbone in BOARD_BACKBONES
-                resolve_architecture(network, "features" if is_read else seen[key][0], device)
-        except (ValueError, TypeError, OSError) as error:
-            raise ValueError(f"{point.path.stem} cannot run, so nothing was run. {error}") from None
+    def data_key(point: Point) -> str:
+        names = ("dataset", *DATA_PARAMETERS, "drop_concepts", "data_options")
+        return digest([point.parameters.get(name) for name in names])
+
+    for _, group in itertools.groupby(sorted(points, key=data_key), data_key):
+        data = None
+        for point in group:
+            try:
+                given = read_parameters(experiment, {**defaults, **point.parameters})
+                options = training_options(experiment, given)
+                wanted, preset, _ = (options.pop(n, None) for n in ("device", "preset", "seeds"))
+                device = choose_device(wanted if is_local else "cpu")
+                if given["dataset"] != "cub" or given["data_dir"]:
+                    data = load_data(given) if data is None else data
+                    resolve_options(data, options, preset, device)
+            except (ValueError, TypeError, OSError) as error:
+                message = f"{point.path.stem} cannot run, so nothing was run. {error}"
+                raise ValueError(message) from None
 
 
 def plan(

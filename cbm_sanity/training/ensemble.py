@@ -20,7 +20,7 @@ from torch import Tensor
 from ..common.arrays import Array
 from ..common.files import PathLike, cache_folder, digest, locked, user_path
 from ..data.dataset import ConceptDataset
-from ..models.architecture import Architecture, build_detector, resolve_architecture
+from ..models.architecture import Architecture, build_detector
 from ..models.backbones import Standardize
 from ..models.cbm import Model
 from ..models.custom import ModuleSource, seeded
@@ -30,9 +30,9 @@ from .families.registry import FAMILIES
 from .features import model_feed
 from .feeds import ArrayFeed, Feed, infer
 from .loop import Trainer, section
-from .options import split_options
-from .reader import BOARD_BACKBONES, read_boards
-from .recipe import Recipe, resolve_recipe
+from .options import resolve_options
+from .reader import needs_reader, read_boards
+from .recipe import Recipe
 from .regimes import schedule, unreliability
 from .seeds import parse_seeds
 from .store import read_entry
@@ -82,6 +82,13 @@ def _read(model: Model, feed: Feed, rows: Array) -> tuple[Array, Any]:
     with torch.no_grad(), seeded("readout"):
         return model.probabilities(code).cpu().numpy(), model.head(code)
 
+
+_OTHER_DATA = "data must have the inputs, concepts and classes that were learnt."
+
+
+def _outline(data: ConceptDataset) -> tuple[Any, ...]:
+    return data.kind.replace("photos", "pictures"), data.concept_names, data.class_names
+
 # %% ../../nbs/training/ensemble.ipynb #e8a92bf7
 @dataclass(frozen=True, eq=False)
 class Ensemble:
@@ -93,6 +100,7 @@ class Ensemble:
     recipe: Recipe
     device: torch.device
     _feed: Feed = field(repr=False)
+    _source: ConceptDataset = field(repr=False)  # the data before any digit reader
     models: tuple[Model, ...] = field(default=(), repr=False)
     checkpoints: tuple[Path, ...] = field(default=(), repr=False)
     seconds: tuple[float, ...] = field(default=(), repr=False)  # of training, cached or not
@@ -100,13 +108,13 @@ class Ensemble:
     def _feed_for(self, data: ConceptDataset | None) -> tuple[ConceptDataset, Feed]:
         if data is None:
             return self.data, self._feed
+        if all(needs_reader(boards, self.architecture.backbone) for boards in (data, self._source)):
+            data = read_boards(data, partial(train, device=str(self.device)), known=self._source)
+        if _outline(data) != _outline(self.data):
+            raise ValueError(_OTHER_DATA)
         feed, _ = model_feed(self.architecture, data, self.device)
-        names = ("concept_names", "class_names")
-        if (
-            any(getattr(data, n) != getattr(self.data, n) for n in names)
-            or feed.shape != self._feed.shape
-        ):
-            raise ValueError("data must have the inputs, concepts and classes that were learnt.")
+        if feed.shape != self._feed.shape:
+            raise ValueError(_OTHER_DATA)
         return data, feed
 
     def readout(self, split: str = "test", *, data: ConceptDataset | None = None) -> Readout:
@@ -195,14 +203,10 @@ def train(
     **options: Any,
 ) -> Ensemble:
     "Train a model per seed, or load it from the cache. `options`: see `Architecture` and `Recipe`."
-    architecture, recipe = split_options(options, preset, data.defaults)
-    numbers, place_to_run = parse_seeds(seeds), choose_device(device)
-    if architecture.backbone in BOARD_BACKBONES:
-        data = read_boards(data, partial(train, device=device))
-    architecture = resolve_architecture(architecture, data.kind, place_to_run)
-    recipe = resolve_recipe(recipe, architecture, data.kind, len(data.rows("train")))
-    if np.isnan(data.concepts[data.rows("train")]).all():
-        raise ValueError("Every training annotation is missing. Annotate some concepts.")
+    numbers, place_to_run, source = parse_seeds(seeds), choose_device(device), data
+    architecture, recipe = resolve_options(data, options, preset, place_to_run)
+    if needs_reader(data, architecture.backbone):
+        data = read_boards(data, partial(train, device=device), known=data)
     if isinstance(architecture.detector, torch.nn.Module) and len(numbers) > 1:
         warnings.warn(
             "Every seed starts from this detector's weights, which makes swaps easier to pass. "
@@ -210,7 +214,7 @@ def train(
             stacklevel=2,
         )
     feed, key = model_feed(architecture, data, place_to_run, augment=recipe.augment)
-    plan = Ensemble(data, numbers, architecture, recipe, place_to_run, feed)
+    plan = Ensemble(data, numbers, architecture, recipe, place_to_run, feed, source)
     return _fit_reliability(plan, key) if recipe.regime == "reliability" else _fit(plan, key)
 
 # %% ../../nbs/training/ensemble.ipynb #0eea2611

@@ -9,13 +9,18 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..common.errors import check_choice, listing
-from ..models.architecture import Architecture
+from ..data.dataset import ConceptDataset
+from ..models.architecture import Architecture, resolve_architecture
 from .families.registry import FAMILIES
-from .recipe import Recipe
+from .reader import needs_reader
+from .recipe import Recipe, resolve_recipe
 
 # %% auto #0
-__all__ = ['PRESETS', 'split_options']
+__all__ = ['PRESETS', 'split_options', 'resolve_options']
 
 # %% ../../nbs/training/options.ipynb #5a50bda3
 PRESETS: dict[str, dict[str, Any]] = {
@@ -72,3 +77,15 @@ def split_options(
     )
     _refuse_meaningless(architecture, recipe)
     return architecture, recipe
+
+# %% ../../nbs/training/options.ipynb #eb3983c5
+def resolve_options(
+    data: ConceptDataset, options: Mapping[str, Any], preset: str | None, device: torch.device
+) -> tuple[Architecture, Recipe]:
+    "The network and the recipe for this data and device, with every default filled in."
+    architecture, recipe = split_options(options, preset, data.defaults)
+    kind = "features" if needs_reader(data, architecture.backbone) else data.kind
+    architecture, rows = resolve_architecture(architecture, kind, device), data.rows("train")
+    if np.isnan(data.concepts[rows]).all():
+        raise ValueError("Every training annotation is missing. Annotate some concepts.")
+    return architecture, resolve_recipe(recipe, architecture, kind, len(rows))

@@ -21,10 +21,10 @@ from ..data.dataset import ConceptDataset
 from .store import cached_features
 
 # %% auto #0
-__all__ = ['BOARD_BACKBONES', 'read_boards']
+__all__ = ['needs_reader', 'read_boards']
 
 # %% ../../nbs/training/reader.ipynb #45b43076
-BOARD_BACKBONES = ("group_pooling", "sudoku_dnn")  # those that get a board's digits
+_BOARD_BACKBONES = ("group_pooling", "sudoku_dnn")  # those that get a board's digits
 _CELL_PX = 20
 # Each glyph is seen in many boards, so this many cells are plenty.
 _MAX_CELLS = {"train": 50_000, "val": 8_000}
@@ -39,27 +39,46 @@ def _cell_pictures(pictures: BoardPictures, row: int) -> Array:
     return cells.reshape(-1, _CELL_PX, _CELL_PX)[:, 2:-2, 2:-2]  # without the grid's lines
 
 
-def _read(pictures: BoardPictures, split: Array, train: Callable[..., Any]) -> Array:
-    side, rows = pictures.boards.shape[1], progress(range(len(pictures)), desc="Cutting out cells")
+def _cells(data: ConceptDataset) -> ConceptDataset:
+    "Each cell of each board as an example, labelled with its digit."
+    pictures: Any = data.inputs
+    rows = progress(range(len(pictures)), desc="Cutting out cells")
     cells = np.concatenate([_cell_pictures(pictures, row) for row in rows])
-    digits, roles = pictures.boards.ravel() - 1, np.repeat(split, side**2)
-    every = ConceptDataset(cells[..., None].repeat(3, axis=3), np.ones((len(digits), 1)), digits)
-    rng = np.random.default_rng(0)
-    chosen = [rng.permutation(np.flatnonzero(roles == name))[:n] for name, n in _MAX_CELLS.items()]
-    known = replace(every, split=roles).take(np.concatenate(chosen))
-    early = {"patience": 4} if "val" in split else {}
-    reader = train(
-        known, family="dnn", backbone="digit_reader", seeds=0, epochs=6, lr=2e-3, **early
+    digits = pictures.boards.ravel() - 1
+    return ConceptDataset(
+        cells[..., None].repeat(3, axis=3),
+        np.ones((len(digits), 1)),
+        digits,
+        split=np.repeat(data.split, pictures.boards[0].size),
     )
-    return reader.predict("train", data=every)[0].reshape(len(pictures), -1)
 
 
-def read_boards(data: ConceptDataset, train: Callable[..., Any]) -> ConceptDataset:
-    "Board pictures as digit probabilities. Other data is returned as it is."
-    if not isinstance(data.inputs, BoardPictures):
-        return data
-    data.rows("train")
-    key = digest("digit reader", 1, data.inputs_fingerprint, data.split)
-    pictures = data.inputs
-    probs = cached_features(key, lambda: torch.tensor(_read(pictures, data.split, train)))
+def _read(data: ConceptDataset, known: ConceptDataset, train: Callable[..., Any]) -> Array:
+    cells, rng = _cells(known), np.random.default_rng(0)
+    chosen = [
+        rng.permutation(np.flatnonzero(cells.split == name))[:n] for name, n in _MAX_CELLS.items()
+    ]
+    options = {"epochs": 6, "lr": 2e-3, "patience": 4 if "val" in known.split else None}
+    reader = train(
+        cells.take(np.concatenate(chosen)),
+        family="dnn",
+        backbone="digit_reader",
+        seeds=0,
+        **options,
+    )
+    every = replace(cells if data is known else _cells(data), split=None)
+    return reader.predict("train", data=every)[0].reshape(len(data), -1)
+
+# %% ../../nbs/training/reader.ipynb #9170f17e
+def needs_reader(data: ConceptDataset, backbone: object) -> bool:
+    "Whether these are pictures of boards, for a network that takes their digits."
+    return isinstance(data.inputs, BoardPictures) and backbone in _BOARD_BACKBONES
+
+
+def read_boards(
+    data: ConceptDataset, train: Callable[..., Any], *, known: ConceptDataset
+) -> ConceptDataset:
+    "Board pictures as digit probabilities, from a reader that learnt on the boards of `known`."
+    key = digest("digit reader", known.inputs_fingerprint, known.split, data.inputs_fingerprint)
+    probs = cached_features(key, lambda: torch.tensor(_read(data, known, train)))
     return replace(data, inputs=probs.numpy())

@@ -88,7 +88,7 @@ def regime_options(given: Recipe, *, warn: bool = False) -> dict[str, Any]:
         if name != "lam":
             raise ValueError(message)
         if warn and value != 1:
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)
     return own
 
 # %% ../../nbs/training/recipe.ipynb #f9f07bbe
