@@ -1,4 +1,4 @@
-"""The explorer, in real JupyterLab in a real browser."""
+"""The widgets, in real JupyterLab in a real browser."""
 
 import json
 import os
@@ -18,11 +18,19 @@ from cbm_sanity.data import shapes
 explorer(decompose_uncertainty(simulate(n=60)), inputs=shapes(n_test=60).test.inputs)"""
 
 
-@pytest.fixture
-def lab(tmp_path):
-    "The address of a notebook with the explorer, on a JupyterLab of our own."
+BROWSER = """from cbm_sanity.data import shapes
+shapes(n_train=40, n_val=10, n_test=15).explore()"""
+
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    "The address of a notebook with both widgets, on a JupyterLab of our own."
+    tmp_path = tmp_path_factory.mktemp("lab")
+    cells = [nbformat.v4.new_code_cell(code) for code in (CELL, BROWSER)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)], metadata=kernel)
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata=kernel)
     nbformat.write(notebook, tmp_path / "explore.ipynb")
     folders = {
         f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")
@@ -55,25 +63,49 @@ def lab(tmp_path):
         server.wait()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_stepping_through_examples_and_concepts(lab, tmp_path):
+@pytest.fixture(scope="module")
+def page(lab):
     expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1400, "height": 1800})
         page.goto(lab)
-        expect(page.get_by_text("| Idle")).to_be_visible()
-        page.locator(".jp-Cell .cm-content").first.click()
-        page.keyboard.press("Control+Enter")
-        sentence, figure = page.locator(".widget-html-content"), page.locator("img.widget-image")
-        expect(sentence).to_contain_text("On example")
-        first, picture = sentence.inner_text(), figure.get_attribute("src")
-        page.get_by_role("button", name="Next", exact=True).click()
-        expect(sentence).not_to_contain_text(first.split(",")[0] + ",")
-        expect(figure).not_to_have_attribute("src", picture)
-        menu = page.locator(".widget-dropdown select")
-        (last,) = menu.select_option(index=7)
-        expect(sentence).to_contain_text(last)
-        page.screenshot(path=tmp_path / "explorer.png")
-        page.get_by_role("button", name="Previous", exact=True).click()
-        expect(sentence).to_have_text(first)
-        assert figure.evaluate("image => image.naturalWidth") > 500
+        yield page
+
+
+def run_cell(page, index):
+    expect(page.get_by_text("| Idle")).to_be_visible()
+    cell = page.locator(".jp-Cell").nth(index)
+    cell.locator(".cm-content").click()
+    page.keyboard.press("Control+Enter")
+    return cell
+
+
+def test_stepping_through_examples_and_concepts(page, tmp_path):
+    cell = run_cell(page, 0)
+    sentence, figure = cell.locator(".widget-html-content"), cell.locator("img.widget-image")
+    expect(sentence).to_contain_text("On example")
+    first, picture = sentence.inner_text(), figure.get_attribute("src")
+    cell.get_by_role("button", name="Next", exact=True).click()
+    expect(sentence).not_to_contain_text(first.split(",")[0] + ",")
+    expect(figure).not_to_have_attribute("src", picture)
+    (last,) = cell.locator(".widget-dropdown select").select_option(index=7)
+    expect(sentence).to_contain_text(last)
+    page.screenshot(path=tmp_path / "explorer.png")
+    cell.get_by_role("button", name="Previous", exact=True).click()
+    expect(sentence).to_have_text(first)
+    assert figure.evaluate("image => image.naturalWidth") > 500
+
+
+def test_browsing_a_data_set(page, tmp_path):
+    cell = run_cell(page, 1)
+    cards = cell.locator(".widget-html-content")
+    expect(cards).to_contain_text("65 examples")
+    cell.get_by_label("Split").select_option("test")
+    expect(cards).to_contain_text("15 examples")
+    expect(cards.locator("img")).to_have_count(12)
+    assert cards.locator("img").first.evaluate("image => image.naturalWidth") > 0
+    page.screenshot(path=tmp_path / "browser.png")
+    cell.get_by_label("Page").fill("2")
+    page.keyboard.press("Enter")
+    expect(cards.locator("img")).to_have_count(3)
