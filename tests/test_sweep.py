@@ -31,7 +31,7 @@ SWEEP = ["sweep", "toy.ipynb", "--grid", "x=1,2,3"]
 def toy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = [
-        new_code_cell("x = 0\ntag = None", metadata={"tags": ["parameters"]}),
+        new_code_cell("x = 0\ntag = None\ndata_dir = None", metadata={"tags": ["parameters"]}),
         new_code_cell(TOY),
     ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -79,6 +79,19 @@ def test_a_failed_point_is_kept_and_only_it_runs_again(tmp_path):
         command("cbm-sanity", "collect", "records", "--format", "csv").stdout
         == "x,square\n1,1\n2,4\n3,9\n"
     )
+
+
+@pytest.mark.parametrize("flags", [[], ["--slim"]])
+def test_a_finished_point_is_kept_with_a_warning_when_its_inputs_change(tmp_path, flags):
+    table, notebook = tmp_path / "mine.csv", tmp_path / "toy.ipynb"
+    table.write_text("a,b\n")
+    sweep = ["cbm-sanity", "sweep", "toy.ipynb", "--set", "data_dir=mine.csv", *flags]
+    assert command(*sweep).returncode == 0 and not command(*sweep).stderr
+    table.write_text("a,c\n")
+    assert "mine.csv has changed" in command(*sweep).stderr
+    notebook.write_text(notebook.read_text().replace("x = 0", "x = 5"))
+    done = command(*sweep)
+    assert done.returncode == 0 and "code has changed" in done.stderr and len(starts()) == 1
 
 
 @pytest.mark.parametrize(("kill", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -156,6 +169,7 @@ def test_a_job_that_the_queue_refuses(tmp_path, monkeypatch):
             ["05_swap", "--grid", "family=cbm,cem", "--set", "regime=anchored"],
             "cem has no anchored",
         ),
+        (["05_swap", "--set", "dataset=digits", "--set", "backbone=text_cnn"], "takes text"),
         (["05_swop"], "Did you mean '05_swap'"),
         (["toy.ipynb", "--grid", "x=1,,2"], "Cannot read"),
         (["toy.ipynb", "--grid", "x=1", "--set", "x=2"], "given twice"),

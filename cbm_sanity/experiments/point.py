@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..common.files import atomic
+from ..common.files import atomic, user_path
+from ..common.text import read_text
 from .record import find_record
 
 # %% auto #0
@@ -32,6 +33,12 @@ papermill.execute_notebook(
     kernel_name="python3", start_timeout=300,
 )
 """
+
+
+def _code(notebook: str) -> list[str]:
+    cells = [cell for cell in json.loads(notebook)["cells"] if cell["cell_type"] == "code"]
+    own = [cell for cell in cells if "injected-parameters" not in cell["metadata"].get("tags", [])]
+    return ["".join(cell["source"]) for cell in own]
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,15 @@ class Point:
     def is_done(self) -> bool:
         "Whether the notebook is there, with its record."
         return self.path.is_file() and find_record(self.path) is not None
+
+    @property
+    def change(self) -> str | None:
+        "What has changed since this finished point ran, as far as its file can tell."
+        if _code(read_text(self.path)) != _code(self.notebook):
+            return "the notebook's code"
+        table = self.cwd / user_path(str(self.parameters.get("data_dir", "")))
+        is_newer = table.is_file() and table.stat().st_mtime > self.path.stat().st_mtime
+        return table.name if is_newer else None
 
 # %% ../../nbs/experiments/point.ipynb #88f32f3d
 def _slimmed(notebook: dict[str, Any]) -> dict[str, Any]:

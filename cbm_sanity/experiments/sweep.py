@@ -6,6 +6,7 @@
 __all__ = ['sweep_command']
 
 # %% ../../nbs/experiments/sweep.ipynb #1377d314
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -46,8 +47,17 @@ def _refuse_misfits(
         raise ValueError("--cluster-option needs --cluster slurm or --cluster sge.")
 
 
-def _show_plan(points: Sequence[Point], waiting: Sequence[Point]) -> None:
-    to_run = {point.path for point in waiting}
+def _warn_of_changes(finished: Sequence[Point]) -> None:
+    for point in finished:
+        if change := point.change:
+            warnings.warn(
+                f"{point.path.name} is kept, but {change} has changed since it ran. "
+                "To run it again, delete it or choose another --out.",
+                stacklevel=2,
+            )
+
+
+def _show_plan(points: Sequence[Point], to_run: set[Path]) -> None:
     for point in points:
         state = (
             "done"
@@ -91,13 +101,15 @@ def sweep_command(
         is_local=not (scheduler or cluster),
     )
     waiting = [point for point in points if not point.is_done]
+    to_run = {point.path for point in waiting}
+    _warn_of_changes([point for point in points if point.path not in to_run])
     typer.echo(
         f"Points: {len(points)}. Done: {len(points) - len(waiting)}. To run: {len(waiting)}."
     )
     with ExitStack() as stack:
         jobs = stack.enter_context(job_cluster(cluster, options)) if cluster and waiting else None
         if dry_run:
-            _show_plan(points, waiting)
+            _show_plan(points, to_run)
             typer.echo(f"\nEach job's script:\n{jobs.job_script()}" if jobs else "", nl=bool(jobs))
         if dry_run or not waiting:
             return
