@@ -101,6 +101,7 @@ def test_browsing_a_data_set(page, tmp_path):
     cell = run_cell(page, 1)
     cards = cell.locator(".widget-html-content")
     expect(cards).to_contain_text("65 examples")
+    expect(cell.get_by_label("Class")).to_have_value("any")
     cell.get_by_label("Split").select_option("test")
     expect(cards).to_contain_text("15 examples")
     expect(cards.locator("img")).to_have_count(12)

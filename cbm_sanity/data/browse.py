@@ -21,6 +21,7 @@ __all__ = ['browser', 'open_spotlight']
 
 # %% ../../nbs/data/browse.ipynb #95f0c8cb
 _PAGE = 12
+_ANY = -1  # a menu whose value is None shows as blank
 
 
 def _thumbnail(data: Any, row: int, size: int) -> bytes:
@@ -33,7 +34,8 @@ def _thumbnail(data: Any, row: int, size: int) -> bytes:
 def _card(data: Any, row: int) -> str:
     if data.kind in ("pictures", "photos"):
         source = f"data:image/png;base64,{base64.b64encode(_thumbnail(data, row, 256)).decode()}"
-        shown = f'<img src="{source}" alt="" style="width:128px; image-rendering:pixelated">'
+        look = "width:128px; image-rendering:pixelated; border:1px solid #bbb"
+        shown = f'<img src="{source}" alt="" style="{look}">'
     else:
         shown = html.escape(str(data.inputs[row])[:400])
     names = listing(
@@ -50,7 +52,7 @@ def browser(data: Any) -> Any:
 
     def menu(title: str, names: Any, values: Any) -> Any:
         return widgets.Dropdown(
-            description=title, options=[("any", None), *zip(names, values, strict=True)]
+            description=title, options=[("any", _ANY), *zip(names, values, strict=True)]
         )
 
     splits = [name for name in np.unique(data.split).tolist() if name]
@@ -62,11 +64,11 @@ def browser(data: Any) -> Any:
     def draw(_: object = None) -> None:
         keep = (
             np.ones(len(data), bool)
-            if concept.value is None
+            if concept.value == _ANY
             else data.concepts[:, concept.value] == 1
         )
         for values, chosen in [(data.split, split.value), (data.labels, label.value)]:
-            keep &= chosen is None or values == chosen
+            keep &= chosen == _ANY or values == chosen
         rows = np.flatnonzero(keep)
         page.max = max(1, -(-len(rows) // _PAGE))
         shown = "".join(_card(data, row) for row in rows[(page.value - 1) * _PAGE :][:_PAGE])
