@@ -7,6 +7,7 @@ format:
     theme: [cosmo, theme.scss]
     toc: true
     html-math-method: mathml
+    grid: {body-width: 900px, margin-width: 180px}
 
 website:
   title: cbm_sanity
@@ -58,7 +59,8 @@ website:
           - 00_init.ipynb
           - {section: data, contents: data/*}
           - {section: models, contents: models/*}
-          - {section: training, contents: [training/*, families/family.ipynb]}
+          - {section: training, contents: training/*}
+          - families/family.ipynb
           - {section: checks, contents: checks/*}
           - {section: interventions, contents: interventions/*}
           - {section: experiments, contents: experiments/*}

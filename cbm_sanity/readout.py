@@ -193,5 +193,5 @@ class Readout:
     def __repr__(self) -> str:
         m, n, k = self.probs.shape
         heads = "" if self.heads else ", no heads"
-        classes = len(self.class_names)
-        return f"Readout({m} models, {n:,} examples, {k} concepts, {classes} classes{heads})"
+        models, classes = f"{m} model{'s' * (m > 1)}", len(self.class_names)
+        return f"Readout({models}, {n:,} examples, {k} concepts, {classes} classes{heads})"

@@ -35,13 +35,9 @@ def format_cell(value: object) -> str:
     "A table's value as text, with three decimals for a float and a dash where it is missing."
     if isinstance(value, float | np.floating):
         number = float(value)
-        return (
-            "–"
-            if np.isnan(number)
-            else f"{number:.1e}"
-            if 0 < abs(number) < 1e-3
-            else f"{number:.3f}"
-        )
+        if np.isnan(number):
+            return "–"
+        return f"{number:.1e}" if 0 < abs(number) < 5e-4 else f"{number:.3f}"
     return "–" if value is None or value is pd.NA else str(value)
 
 
