@@ -41,7 +41,6 @@ for grid in $two_stage $families; do
 done
 birds birds $card --grid $weighted --set lam=1 --set stages=audit,intervene,tables
 birds birds $card --grid $weighted --set lam=0.01
-birds example 08_worked_example
 birds no_dropout $card --set regime=anchored --set train_options=concept_dropout=0
 sweep shapes $card --grid $weighted --grid lam=0.01,0.1,1
 colourless colourless $card --grid $weighted --grid lam=0.1,1
@@ -53,6 +52,13 @@ sweep digits $card --set dataset=digits --set lam=10 --grid regime=joint,anchore
 sweep tasks $card --grid task=shape_position,color_size,mixed --grid $families,cbm --set stages=None
 sweep bare $card --set drop_concepts=$colours,shape_circle,shape_square,shape_triangle \
   --grid $families,cbm
+
+# Long training. On the 30 species, 1,250 epochs are the paper's 15,000 steps.
+birds long $card --set epochs=1250 --grid regime=joint,multihead,reliability --set lam=1 \
+  --set stages=audit,intervene,tables
+birds long $card --set epochs=1250 --set regime=joint --set lam=0.01
+birds example 08_worked_example --set epochs=1250
+sweep long $card --set epochs=100 --set regime=joint --grid lam=0.01,0.1
 
 # A short run of fine-tuning, beside the frozen backbone.
 seeds=0,1
