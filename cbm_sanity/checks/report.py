@@ -23,8 +23,8 @@ __all__ = ['ADVICE', 'worst_examples', 'render_report']
 
 # %% ../../nbs/checks/report.ipynb #6e0c38a3
 ADVICE = {
-    "swap": "Each seed has its own code. Raise the concept weight λ, or train the head on the "
-    "true concepts (regime anchored or independent).",
+    "swap": "Each seed has its own code. Raise the concept weight λ, train for longer, or train "
+    "the head on the true concepts (regime anchored or independent).",
     "oracle": "The head does not read the concepts by their meaning, so correcting them will not "
     "help. Refit it on the true concepts (regime anchored or independent).",
     "concepts": "Do not trust explanations that cite these concepts. Check their annotations and "
