@@ -10,11 +10,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from .common.arrays import Array, check_annotations, check_labels, read_only, to_array
 from .common.errors import check_groups, check_names, listing
 from .common.files import PathLike
-from .common.heads import BoundHead, as_head, head_logits
+from .common.heads import BoundHead, Head, as_head, head_logits
 from .common.readout_file import read_readout, write_readout
 
 # %% auto #0
@@ -161,17 +162,25 @@ class Readout:
     def __post_init__(self) -> None:
         vars(self).update(_checked_fields(self))
 
-    def logits(self, head: int, probs: Array, rows: Array | slice | None = None) -> Array:
-        "A head's class logits for n × K probabilities of the examples at `rows` (default: all)."
+    def head(self, model: int) -> Head:
+        "A model's head. A readout without heads refuses."
         if not self.heads:
             raise ValueError(
                 "This needs the models' heads. Pass them to Readout, or call audit(), "
                 "which fits stand-ins."
             )
-        chosen = self.heads[head]
+        return self.heads[model]
+
+    def logits(self, head: int, probs: Array, rows: Array | slice | None = None) -> Array:
+        "A head's class logits for n × K probabilities of the examples at `rows` (default: all)."
+        chosen = self.head(head)
         if rows is not None and isinstance(chosen, BoundHead):
             chosen = chosen.take(rows)
         return head_logits(chosen, probs)
+
+    def beliefs(self, head: int, probs: Array, rows: Array | slice | None = None) -> Array:
+        "The class probabilities that `logits` stand for."
+        return softmax(self.logits(head, probs, rows).astype(float), axis=1)
 
     def accuracy(self, head: int, probs: Array) -> float:
         "A head's accuracy on N × K probabilities."

@@ -20,7 +20,7 @@ from .result import Result
 from .rules import RULES, Check, read_thresholds
 from ..common.display import BLUE, GREY, ORANGE, RED, axes, progress
 from ..common.errors import check_count, listing
-from ..common.files import PathLike, atomic, to_json
+from ..common.files import PathLike, to_json, write_text
 from ..readout import Readout
 
 if TYPE_CHECKING:
@@ -112,13 +112,11 @@ class AuditResult(Result):
 
     def to_json(self, path: PathLike) -> None:
         "Write `to_dict()` to a file."
-        with atomic(path) as partial:
-            partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        write_text(path, json.dumps(self.to_dict(), indent=2) + "\n")
 
     def to_html(self, path: PathLike) -> None:
         "Write the report, as one self-contained page."
-        with atomic(path) as partial:
-            partial.write_text(render_report(self), encoding="utf-8")
+        write_text(path, render_report(self))
 
 # %% ../../nbs/10_audit.ipynb #edaaba66
 MIN_EXAMPLES = 20

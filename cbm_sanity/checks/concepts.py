@@ -14,7 +14,15 @@ from scipy import stats
 
 from .result import Result
 from ..common.arrays import Array, present
-from ..common.display import BLUE, GREY, RED, axes, plot_text, plus_minus
+from cbm_sanity.common.display import (
+    BLUE,
+    GREY,
+    RED,
+    axes,
+    legend_above,
+    name_rows,
+    plus_minus,
+)
 from ..common.errors import check_number
 from ..common.stats import balanced_accuracy, ratio, sample_std
 from ..readout import Readout
@@ -117,10 +125,10 @@ class ConceptResult(Result):
                     rows["balanced_accuracy"], heights, marker, c=color, alpha=0.7, label=status
                 )
         ax.axvline(self.min_balanced_accuracy, color=GREY, ls="--", label="limit")
-        ax.set_yticks(range(len(worst)), [plot_text(name)[:45] for name in worst])
+        name_rows(ax, worst)
         ax.set(xlabel="balanced accuracy (0.5 is chance)", ylim=(max(len(worst), 1) - 0.5, -0.5))
         ax.set_xlim(min(0.45, ax.get_xlim()[0]), 1.02)
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+        legend_above(ax)
         return ax
 
 

@@ -24,7 +24,7 @@ from ..common.display import progress
 from ..common.stats import right_tail
 
 # %% auto #0
-__all__ = ['Evidence', 'within', 'by_permutation', 'by_residuals']
+__all__ = ['Evidence', 'within', 'within_states', 'by_permutation', 'by_residuals']
 
 # %% ../../nbs/checks/independence.ipynb #1c3153de
 @dataclass(frozen=True)
@@ -61,6 +61,12 @@ def within(groups: Array, rng: np.random.Generator) -> Array:
     order = np.empty(len(groups), int)
     order[np.argsort(groups, kind="stable")] = np.argsort(groups + rng.random(len(groups)))
     return order
+
+
+def within_states(scores: Array, concepts: Array, rng: np.random.Generator) -> Array:
+    "Each concept's scores (n × K), shuffled among the rows where it is 0, 1 or missing alike."
+    states = np.nan_to_num(concepts, nan=2).T
+    return np.column_stack([scores[within(state, rng), k] for k, state in enumerate(states)])
 
 
 def by_permutation(

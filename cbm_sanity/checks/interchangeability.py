@@ -14,7 +14,7 @@ import pandas as pd
 
 from .result import Result
 from ..common.arrays import Array, distinct_rows
-from ..common.display import BLUE, ORANGE, axes, progress
+from ..common.display import BLUE, ORANGE, axes, legend_above, progress
 from ..common.errors import check_choice, check_count
 from ..common.heads import BoundHead
 from ..common.stats import ratio, right_tail
@@ -129,7 +129,7 @@ class HeadResult(Result):
         for head, accuracy in enumerate(self.observed):
             ax.axvline(accuracy, color="black", lw=1, label=None if head else "observed")
         ax.set(xlabel="head accuracy", ylabel="draws", xlim=(0, 1.02))
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+        legend_above(ax)
         return ax
 
 # %% ../../nbs/06_interchangeability.ipynb #bba15505

@@ -13,11 +13,17 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
-from .independence import Evidence, by_permutation, by_residuals, within
+from cbm_sanity.checks.independence import (
+    Evidence,
+    by_permutation,
+    by_residuals,
+    within,
+    within_states,
+)
 from .probes import Gain, held_out_hits, probe_gain
 from .result import Result
 from ..common.arrays import Array, distinct_rows, present
-from ..common.display import BLUE, GREY, RED, axes, plot_text
+from ..common.display import BLUE, GREY, RED, axes, legend_above, name_rows
 from ..common.errors import check_count, listing
 from ..readout import Readout
 
@@ -160,11 +166,11 @@ class LeakageResult(Result):
             table["statistic"] ** 0.5,
             color=np.where(table["carries"], RED, BLUE),
         )
-        ax.set_yticks(range(len(table)), [plot_text(name)[:45] for name in table["concept"]])
+        name_rows(ax, table["concept"])
         ax.axvline(np.quantile(self._evidence.null, 0.95) ** 0.5, c=GREY, ls="--", label="p = 0.05")
         ax.set(xlabel="evidence of a side channel (root of the statistic)")
         ax.invert_yaxis()
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+        legend_above(ax)
         return ax
 
 
@@ -180,8 +186,7 @@ def _head_use(result: LeakageResult, m: int) -> float:
     def shuffled() -> Array:
         if result.method == "permutation":
             return left[within(sample.groups, rng)]
-        states = np.where(sample.observed, sample.concepts, 2).T
-        return np.column_stack([left[within(state, rng), k] for k, state in enumerate(states)])
+        return within_states(left, np.where(sample.observed, sample.concepts, np.nan), rng)
 
     return float(
         accuracy(scores) - np.mean([accuracy(scores - left + shuffled()) for _ in range(5)])

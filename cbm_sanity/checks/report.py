@@ -5,7 +5,6 @@
 # %% ../../nbs/checks/report.ipynb #1e965789
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import pandas as pd
 
 from .rules import RULES
 from ..common.arrays import present
-from ..common.display import format_cell, render_png
+from ..common.display import format_cell, png_url, render_png
 from ..common.errors import listing
 from ..readout import Readout
 
@@ -114,7 +113,7 @@ def render_report(audit: Any) -> str:
     import jinja2
 
     def picture(plot: Callable[..., object]) -> str:
-        return f"data:image/png;base64,{base64.b64encode(render_png(plot, (6.5, 3.9))).decode()}"
+        return png_url(render_png(plot, (6.5, 3.9)))
 
     tested = audit.checks["concepts"].result
     template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from .impurity import niche_impurity, oracle_impurity, purity_matrix
-from .independence import within
+from .independence import within_states
 from .information import concept_task_leakage, interconcept_leakage
 from .result import Result
 from ..common.arrays import Array
-from ..common.display import BLUE, GREY, axes, progress
+from ..common.display import BLUE, GREY, axes, legend_above, progress
 from ..common.errors import check_count, listing, position
 from ..readout import Readout
 
@@ -70,7 +70,7 @@ class ScoresResult(Result):
         ax.plot(self.baseline.ravel(), heights, "|", ms=16, c=GREY, label="baseline draws")
         ax.invert_yaxis()
         ax.set(xlabel="score")
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+        legend_above(ax)
         return ax
 
 # %% ../../nbs/checks/scores.ipynb #4c9c8fa6
@@ -93,9 +93,6 @@ def leakage_scores(
         ois = oracle_impurity(purity_matrix(scores, concepts, seed=seed), oracle)
         return [ctl, icl, ois, niche_impurity(scores, concepts, seed=seed)]
 
-    def honest() -> Array:
-        states = np.nan_to_num(concepts, nan=2).T
-        return np.column_stack([probs[within(state, rng), k] for k, state in enumerate(states)])
-
-    baseline = [measure(honest()) for _ in progress(range(n_draws), desc="Leakage scores")]
+    draws = progress(range(n_draws), desc="Leakage scores")
+    baseline = [measure(within_states(probs, concepts, rng)) for _ in draws]
     return ScoresResult(np.array(measure(probs)), np.array(baseline))

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from scipy import stats
-from scipy.special import entr, log_softmax, softmax
+from scipy.special import entr, log_softmax
 
 from .result import Result
 from ..common.arrays import Array
-from ..common.display import BLUE, RED, axes, progress
+from ..common.display import BLUE, RED, axes, legend_above, progress
 from ..common.errors import position
 from ..common.heads import LinearHead
 from ..common.stats import symbol_entropies
@@ -30,7 +30,7 @@ __all__ = ['label_beliefs', 'UncertaintyResult', 'decompose_uncertainty']
 # %% ../../nbs/07_uncertainty.ipynb #4335bb00
 def label_beliefs(readout: Readout, head: int, probs: Array, rows: slice) -> Array:
     "Class probabilities (M × n × Y) for M × n × K probabilities of some rows, through one head."
-    return np.stack([softmax(readout.logits(head, p, rows).astype(float), axis=1) for p in probs])
+    return np.stack([readout.beliefs(head, p, rows) for p in probs])
 
 
 def _label_entropies(beliefs: Array) -> tuple[Array, Array]:
@@ -134,7 +134,7 @@ class UncertaintyResult(Result):
         ax.set(
             xlabel="symbol epistemic (nats, mean over concepts)", ylabel="label epistemic (nats)"
         )
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+        legend_above(ax)
         return ax
 
 

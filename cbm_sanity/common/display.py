@@ -5,6 +5,7 @@
 # %% ../../nbs/common/display.ipynb #6c41f92e
 from __future__ import annotations
 
+import base64
 import io
 import os
 import re
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'SKY', 'GREY', 'PALETTE', 'escape', 'format_cell', 'markdown_table', 'show',
-           'plus_minus', 'axes', 'render_png', 'plot_text', 'announce', 'plain_warning', 'progress']
+           'plus_minus', 'axes', 'render_png', 'png_url', 'legend_above', 'name_rows', 'plot_text', 'announce',
+           'plain_warning', 'progress']
 
 # %% ../../nbs/common/display.ipynb #00ec61fe
 def escape(text: object) -> str:
@@ -88,6 +90,22 @@ def render_png(plot: Callable[[Axes], object], size: tuple[float, float]) -> byt
     plot(figure.subplots())
     figure.savefig(file, format="png", dpi=130, metadata={"Software": None})
     return file.getvalue()
+
+
+def png_url(png: bytes) -> str:
+    "A PNG file's bytes as a data URL."
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def legend_above(ax: Axes) -> None:
+    "A legend over the axes, where it hides nothing."
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+
+
+def name_rows(ax: Axes, names: Iterable[object]) -> None:
+    "Label the heights 0, 1, … with these names, cut to fit."
+    labels = [plot_text(name)[:45] for name in names]
+    ax.set_yticks(range(len(labels)), labels)
 
 
 def plot_text(text: object) -> str:

@@ -21,7 +21,7 @@ from platformdirs import user_cache_path
 from .display import progress
 
 # %% auto #0
-__all__ = ['PathLike', 'user_path', 'cache_folder', 'digest', 'atomic', 'locked', 'check_version', 'to_json']
+__all__ = ['PathLike', 'user_path', 'cache_folder', 'digest', 'atomic', 'write_text', 'locked', 'check_version', 'to_json']
 
 # %% ../../nbs/common/files.ipynb #57b11922
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -69,6 +69,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    "Write UTF-8 text, whole or not at all."
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager

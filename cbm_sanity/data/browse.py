@@ -5,7 +5,6 @@
 # %% ../../nbs/data/browse.ipynb #e29c1b7d
 from __future__ import annotations
 
-import base64
 import html
 import io
 import os
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common.display import progress
+from ..common.display import png_url, progress
 from ..common.errors import import_extra, listing
 
 # %% auto #0
@@ -33,7 +32,7 @@ def _thumbnail(data: Any, row: int, size: int) -> bytes:
 
 def _card(data: Any, row: int) -> str:
     if data.kind in ("pictures", "photos"):
-        source = f"data:image/png;base64,{base64.b64encode(_thumbnail(data, row, 256)).decode()}"
+        source = png_url(_thumbnail(data, row, 256))
         look = "width:128px; image-rendering:pixelated; border:1px solid #bbb"
         shown = f'<img src="{source}" alt="" style="{look}">'
     else:

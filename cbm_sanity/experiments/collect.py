@@ -14,7 +14,7 @@ import typer
 
 from ..common.display import format_cell
 from ..common.errors import as_list, check_choice
-from ..common.files import atomic
+from ..common.files import write_text
 from .record import load_records, records_table
 
 # %% ../../nbs/experiments/collect.ipynb #a73ead09
@@ -75,6 +75,5 @@ def collect_command(
     text = render(collect(paths, as_list(columns) if columns else None), form)
     if out is None:
         typer.echo(text, nl=False)
-        return
-    with atomic(out) as partial:
-        partial.write_text(text, encoding="utf-8")
+    else:
+        write_text(out, text)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..common.errors import as_list, check_choice, check_count, check_number, listing
+from ..data.robots import PRESET_EXCLUDED_CONCEPTS
 from .regimes import read_regimes
 from ..interventions import LLM
 from ..interventions.cases import read_budgets
@@ -41,7 +42,7 @@ def read_constraints(given: Any) -> dict[str, Any]:
 
 def _robots(given: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("dataset for 11_robots,", given["dataset"], ("robots", "robots_text"))
-    presets = ("ground_truth", "foot_subtypes", "all") if given["dataset"] == "robots" else ("all",)
+    presets = tuple(PRESET_EXCLUDED_CONCEPTS) if given["dataset"] == "robots" else ("all",)
     check_choice("concept_preset", given["concept_preset"] or "all", presets)
     read_strategy(given["strategy"], given["score_threshold"])
     pairs = read_regimes(given["intervention_regimes"], given)

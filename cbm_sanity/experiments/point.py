@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..common.files import atomic, user_path
+from ..common.files import user_path, write_text
 from ..common.text import read_text
 from .record import find_record
 
@@ -126,8 +126,7 @@ def run_point(point: Point, environment: Mapping[str, str]) -> str | None:
         text = (
             json.dumps(_slimmed(json.loads(text)), ensure_ascii=False, separators=(",", ":")) + "\n"
         )
-    with atomic(point.failed_path if cause else point.path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    write_text(point.failed_path if cause else point.path, text)
     if not cause:
         point.failed_path.unlink(missing_ok=True)
     return cause

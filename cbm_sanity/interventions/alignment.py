@@ -16,7 +16,7 @@ from scipy.special import log_softmax
 
 from ..checks.result import Result
 from ..common.arrays import Array, distinct_rows, mean_filled
-from ..common.display import BLUE, ORANGE, axes, plot_text
+from ..common.display import BLUE, ORANGE, axes, legend_above, name_rows, plot_text
 from ..common.errors import check_choice, position
 from ..common.heads import LinearHead
 from ..readout import Readout
@@ -114,15 +114,15 @@ class AlignmentResult(Result):
         for name, color, marker in [("before", BLUE, "o"), ("after", ORANGE, "D")]:
             ax.plot(table[name], range(len(table)), marker, color=color, label=name)
         ax.axvline(0, color="black", lw=0.5)
-        ax.set_yticks(range(len(table)), [plot_text(name)[:45] for name in table["concept"]])
+        name_rows(ax, table["concept"])
         ax.set(xlabel=plot_text(f"weight for {label}"), ylim=(len(table) - 0.5, -0.5))
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+        legend_above(ax)
         return ax
 
 # %% ../../nbs/interventions/alignment.ipynb #b09482e4
 def align(readout: Readout, constraints: Constraints, *, training: Any) -> AlignmentResult:
     "Refit the heads under sign constraints, on `training`: `data.train`, or a `Readout`."
-    readout.logits(0, readout.probs[0, :1], slice(1))  # refuses a readout without heads
+    old_heads = [readout.head(m) for m in range(len(readout.probs))]
     if (training.concept_names, training.class_names) != (
         readout.concept_names,
         readout.class_names,
@@ -131,6 +131,6 @@ def align(readout: Readout, constraints: Constraints, *, training: Any) -> Align
     fitted = _fit(training.concepts.astype(float), training.labels, _bounds(readout, constraints))
     heads = [
         LinearHead(fitted[:, :-1], fitted[:, -1], threshold=getattr(head, "threshold", False))
-        for head in readout.heads
+        for head in old_heads
     ]
     return AlignmentResult(readout, replace(readout, heads=heads))

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from numbers import Integral
 
 import numpy as np
-from scipy.special import softmax
 
 from ..common.arrays import Array
 from ..common.errors import as_list, check_count, check_number
@@ -101,7 +100,7 @@ class Cases:
 
     def beliefs(self, probs: Array, rows: Array | slice | None = None) -> Array:
         "Class probabilities for other concept values of the examples at `rows` (default: all)."
-        return softmax(self.readout.logits(self.model, probs, rows).astype(float), axis=1)
+        return self.readout.beliefs(self.model, probs, rows)
 
     def choose(
         self, priority: Array, urgency: Array | None = None, *, whole: bool = False

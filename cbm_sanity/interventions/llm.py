@@ -19,7 +19,7 @@ from PIL import Image
 from ..common.arrays import Array
 from ..common.display import announce, progress
 from ..common.errors import check_choice, check_count
-from ..common.files import atomic, cache_folder, digest
+from ..common.files import cache_folder, digest, write_text
 from .providers import Provider
 from ..readout import Readout
 
@@ -113,8 +113,7 @@ class LLM:
         for (key, _), values in zip(batch, answers, strict=True):
             self._known[key] = values
             if not np.isnan(values).any():
-                with atomic(cache_folder("llm") / f"{key}.json") as partial:
-                    partial.write_text(json.dumps(values.tolist()))
+                write_text(cache_folder("llm") / f"{key}.json", json.dumps(values.tolist()))
 
     def __call__(self, readout: Readout, mask: Array) -> Array:
         if len(self.inputs) != len(mask):

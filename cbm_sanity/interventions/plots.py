@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..common.display import GREY, PALETTE, axes, plot_text
+from ..common.display import GREY, PALETTE, axes, legend_above, plot_text
 from ..common.errors import check_choice
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _finish(ax: Axes, baseline: float | None = None, **labels: str) -> tuple[Any
     if baseline is not None:
         ax.axhline(100 * baseline, color=GREY, ls="--", label="DNN")
     if len(ax.get_legend_handles_labels()[0]) > 1:
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+        legend_above(ax)
     ax.set(**labels)
     return ax.figure, ax
 

@@ -35,8 +35,8 @@ def _pattern_chances(probs: Array) -> Array:
 def _exact(readout: Readout, model: int, probs: Array, rows: slice) -> Array:
     patterns = np.array(list(itertools.product([0, 1], repeat=probs.shape[1])), probs.dtype)
     chances = _pattern_chances(probs)
-    if not isinstance(readout.heads[model], BoundHead):
-        return chances @ softmax(readout.logits(model, patterns).astype(float), axis=1)
+    if not isinstance(readout.head(model), BoundHead):
+        return chances @ readout.beliefs(model, patterns)
     logits = (readout.logits(model, np.tile(c, (len(probs), 1)), rows) for c in patterns)
     return np.asarray(
         sum(w[:, None] * softmax(z, axis=1) for w, z in zip(chances.T, logits, strict=True))
@@ -57,14 +57,13 @@ def propagate(
     probs = readout.probs[model] if probs is None else np.asarray(probs) * 1.0
     if probs.shape != readout.concepts.shape:
         raise ValueError(f"probs must have the readout's shape, {readout.concepts.shape}.")
-    readout.logits(model, probs[:1], slice(1))  # refuses a readout without heads
 
     def block(rows: slice) -> Array:
         part = probs[rows]
         if part.shape[1] <= MAX_EXACT:
             return _exact(readout, model, part, rows)
         draws = ((rng.random(part.shape) < part).astype(part.dtype) for _ in range(n_draws))
-        total = sum(softmax(readout.logits(model, c, rows).astype(float), axis=1) for c in draws)
+        total = sum(readout.beliefs(model, c, rows) for c in draws)
         return np.asarray(total / n_draws)
 
     starts = progress(range(0, len(probs), 2048), desc="Propagating")

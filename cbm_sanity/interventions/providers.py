@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..common.display import png_url
 from ..common.errors import check_choice, check_count, check_number, import_extra
 
 # %% auto #0
@@ -124,8 +125,7 @@ def _options(to: Provider, key: str) -> dict[str, Any]:
 
 
 def _openai(to: Provider, key: str, prompt: str, pictures: Sequence[bytes]) -> str:
-    urls = [f"data:image/png;base64,{base64.b64encode(png).decode()}" for png in pictures]
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    parts = [{"type": "image_url", "image_url": {"url": png_url(png)}} for png in pictures]
     content = [*parts, {"type": "text", "text": prompt}] if parts else prompt
     with import_extra("openai", "llm").OpenAI(**_options(to, key)) as client:
         reply = client.chat.completions.create(

@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..checks.result import Result
 from ..common.arrays import Array, check_annotations, present, to_array
-from ..common.display import BLUE, ORANGE, axes, plot_text, progress
+from ..common.display import BLUE, ORANGE, axes, name_rows, progress
 from ..common.errors import check_choice, check_count, check_number, position
 from .answers import Answerer, apply_answers, oracle
 from .cases import Budget, Cases, read_budgets
@@ -89,7 +89,7 @@ class InterventionResult(Result):
         ax, places = axes(ax, (6, 1.3 + 0.25 * len(table))), np.arange(len(table))
         ax.barh(places - 0.2, table["asked"], 0.4, color=BLUE, label="asked")
         ax.barh(places + 0.2, table["changed"], 0.4, color=ORANGE, label="changed")
-        ax.set_yticks(places, [plot_text(name)[:45] for name in table["concept"]])
+        name_rows(ax, table["concept"])
         ax.set(xlabel="examples", ylim=(len(table) - 0.5, -0.5))
         ax.legend(frameon=False)
         return ax

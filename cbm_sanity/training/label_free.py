@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,13 @@ def _embed(
     if data.kind == "features":
         raise ValueError("A label-free CBM needs pictures or texts, and the data holds features.")
     name, inputs = encoder or (SENTENCE_ENCODER if data.kind == "text" else CLIP), data.inputs
+    clip = cache(lambda: Clip(name, device))  # loaded once, and only if the cache lacks vectors
 
     def vectors(items: Any, content: object) -> Tensor:
         def encode() -> Tensor:
             if data.kind == "text":
                 return encode_texts(name, items, device)
-            return (
-                Clip(name, device).texts(items)
-                if items is texts
-                else Clip(name, device).pictures(data)
-            )
+            return clip().texts(items) if items is texts else clip().pictures(data)
 
         key = digest("label-free", name, encoder_files(name), content, device.type)
         return F.normalize(cached_features(key, encode), dim=1)
