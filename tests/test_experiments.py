@@ -5,12 +5,19 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT, papermill
+from conftest import FIXTURES, ROOT, papermill
 
 from cbm_sanity import read_records
-from cbm_sanity.experiments.extras import EXTRAS
+from cbm_sanity.experiments.extras import EXPERIMENTS as DECLARED
 from cbm_sanity.experiments.grid import plan
-from cbm_sanity.experiments.parameters import PARAMETERS
+from cbm_sanity.experiments.parameters import (
+    PARAMETERS,
+    parameter_names,
+    read_parameters,
+    training_options,
+)
+from cbm_sanity.experiments.record import RECORD_TYPE
+from cbm_sanity.experiments.run import Experiment
 from cbm_sanity.training.store import read_entry
 
 EXPERIMENTS = sorted(path.stem for path in ROOT.glob("nbs/[01]*.ipynb") if "05" < path.stem < "11")
@@ -29,10 +36,56 @@ def parameter_cell(name):
 def test_experiments_share_one_tagged_parameter_cell():
     cells = (parameter_cell(name).splitlines()[: len(PARAMETERS)] for name in EXPERIMENTS)
     (source,) = {"\n".join(lines) for lines in cells}
-    assert all(parameter_cell(name) == source for name in EXPERIMENTS if name not in EXTRAS)
     assert tuple(re.findall(r"^(\w+) =", source, re.M)) == PARAMETERS
-    for name, (extras, _) in EXTRAS.items():
-        assert tuple(re.findall(r"^(\w+) =", parameter_cell(name), re.M)) == PARAMETERS + extras
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_notebook_has_the_parameters_that_it_declares_and_watches_them(name):
+    assert tuple(re.findall(r"^(\w+) =", parameter_cell(name), re.M)) == parameter_names(name)
+    sources = [cell.source for cell in nbformat.read(ROOT / "nbs" / f"{name}.ipynb", 4).cells]
+    place = sources.index(parameter_cell(name))
+    assert sources[place - 1].endswith("Experiment.watch(globals())")
+    assert f'Experiment("{name}", globals())' in sources[place + 1]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["seed = 0", "Experiment.watch(globals())", "report = None; seed = 1"], "mean 'seeds'"),
+        (["Experiment.watch(globals())", "report = colour = None"], "Unknown parameter 'colour'"),
+        (["Experiment.watch(globals())", "lam = 1"], "lacks report"),
+        (["Experiment.watch(globals())", "report = None; dataset = 'birds'"], "Unknown dataset"),
+        (["mine = report = None; dataset = 'birds'"], "Unknown dataset"),
+    ],
+)
+def test_only_what_is_assigned_as_a_parameter_is_held_to_the_declaration(cells, message):
+    variables = {"Experiment": Experiment}
+    for cell in cells:
+        exec(cell, variables)
+    with pytest.raises(ValueError, match=message):
+        Experiment("10_audit", variables)
+
+
+def test_every_records_parameters_are_still_valid():
+    for record in read_records([ROOT / "nbs/_records", FIXTURES / "record_v1.ipynb"]).itertuples():
+        given = read_parameters(record.notebook, record.parameters)
+        assert list(training_options(record.notebook, given)["seeds"]) == list(record.seeds)
+
+
+def test_a_records_parameters_run_on_todays_notebook(tmp_path, monkeypatch):
+    page = "".join(c.source for c in nbformat.read(ROOT / "nbs/howto/experiments.ipynb", 4).cells)
+    (code,) = re.findall(r"```python\n(import papermill.*?)```", page, re.S)
+    small = {"epochs": 1, "data_options": {"n_train": 64, "n_val": 32, "n_test": 32}}
+    old = json.loads((FIXTURES / "record_v1.ipynb").read_text(encoding="utf-8"))
+    for output in (output for cell in old["cells"] for output in cell.get("outputs", [])):
+        if record := output.get("data", {}).get(RECORD_TYPE):
+            record["parameters"] |= small
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.ipynb").write_text(json.dumps(old))
+    (tmp_path / "nbs").symlink_to(ROOT / "nbs")
+    exec(code, {})
+    first, again = read_records(["old.ipynb", "again.ipynb"])["parameters"]
+    assert again | {"device": "cpu"} == first
 
 
 def test_every_experiment_runs_on_a_users_table_and_shares_models(tmp_path, cache):

@@ -17,7 +17,6 @@ from conftest import FIXTURES, ROOT
 
 from cbm_sanity import Readout, audit
 from cbm_sanity.cli.main import app
-from cbm_sanity.experiments.parameters import read_parameters
 from cbm_sanity.moved import MOVED, new_path
 
 NAMES = (FIXTURES / "release_1_names.txt").read_text().splitlines()
@@ -72,9 +71,6 @@ def test_the_guard_notices_a_changed_signature(changed):
 
 @pytest.mark.parametrize(("notebook", "defaults"), OPTIONS["notebooks"].items())
 def test_released_notebook_parameters(notebook, defaults):
-    "A released copy lacks the parameters added since, and today's copy keeps the old ones."
-    injected = "# Parameters\n" + "\n".join(f"{name} = None" for name in defaults)
-    assert set(read_parameters(notebook, defaults | {"In": [injected]})) >= set(defaults)
     cells = json.loads((ROOT / "nbs" / f"{notebook}.ipynb").read_text(encoding="utf-8"))["cells"]
     (cell,) = (cell for cell in cells if "parameters" in cell["metadata"].get("tags", ()))
     today = {line.targets[0].id for line in ast.parse("".join(cell["source"])).body}

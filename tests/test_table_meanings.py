@@ -133,7 +133,7 @@ def test_assumptions_are_warned_of_and_kept(load, columns, options, message):
 
 
 def test_a_tables_option_given_as_a_notebook_parameter():
-    namespace = {"In": ['# Parameters\ngroup_column = "pot"'], "dataset": "table"}
+    namespace = {"group_column": "pot", "dataset": "table"}
     with pytest.raises(ValueError, match='-p data_options "group_column='):
         read_parameters("05_swap", namespace)
 

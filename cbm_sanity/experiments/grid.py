@@ -24,12 +24,9 @@ from .record import find_record
 from ..tables.text import read_text
 
 # %% auto #0
-__all__ = ['FIRST_EXPERIMENT', 'notebook_folder', 'find_notebook', 'read_flags', 'file_name', 'plan', 'changed_data']
+__all__ = ['notebook_folder', 'find_notebook', 'read_flags', 'file_name', 'plan', 'changed_data']
 
 # %% ../../nbs/experiments/grid.ipynb #9191d9b1
-FIRST_EXPERIMENT = "05"  # the notebooks before it take no parameters
-
-
 def notebook_folder() -> Path:
     "The notebooks in the installed package, or beside it in a checkout."
     package = Path(str(resources.files("cbm_sanity")))
@@ -40,10 +37,10 @@ def find_notebook(name: str) -> Path:
     "An experiment notebook, by its name or its path."
     if user_path(name).is_file():
         return user_path(name)
-    numbered = sorted(notebook_folder().glob("[01]*.ipynb"))
-    known = {path.stem: path for path in numbered if path.stem >= FIRST_EXPERIMENT}
-    check_choice("experiment", name.removesuffix(".ipynb"), known)
-    return known[name.removesuffix(".ipynb")]
+    from cbm_sanity.experiments.extras import EXPERIMENTS  # which imports torch
+
+    check_choice("experiment", name.removesuffix(".ipynb"), EXPERIMENTS)
+    return notebook_folder() / f"{name.removesuffix('.ipynb')}.ipynb"
 
 # %% ../../nbs/experiments/grid.ipynb #16f17e1f
 def _defaults(path: Path, text: str) -> tuple[dict[str, Any], str | None]:
@@ -104,17 +101,19 @@ def file_name(notebook: str, parameters: Mapping[str, Any]) -> str:
     return f"{safe}.ipynb" if safe == full else f"{safe}__{digest(full)[:8]}.ipynb"
 
 # %% ../../nbs/experiments/grid.ipynb #5b21ff46
+def _given(experiment: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    "The experiment's checked parameters. A notebook of your own may have others besides."
+    from cbm_sanity.experiments.parameters import notebook_parameters, read_parameters
+
+    return read_parameters(experiment, notebook_parameters(experiment, dict(values)))
+
+
 def _check(
     experiment: str, defaults: Mapping[str, Any], points: Sequence[Point], is_local: bool
 ) -> None:
     import torch
 
-    from cbm_sanity.experiments.parameters import (
-        DATA_PARAMETERS,
-        load_data,
-        read_parameters,
-        training_options,
-    )
+    from cbm_sanity.experiments.parameters import DATA_PARAMETERS, load_data, training_options
     from cbm_sanity.training.devices import named_devices
     from cbm_sanity.training.options import resolve_options
 
@@ -126,7 +125,7 @@ def _check(
         data = None
         for point in group:
             try:
-                given = read_parameters(experiment, {**defaults, **point.parameters})
+                given = _given(experiment, {**defaults, **point.parameters})
                 options = training_options(experiment, given)
                 wanted, preset = options.pop("device", None), options.pop("preset", None)
                 del options["seeds"]
@@ -173,11 +172,11 @@ def plan(
 
 # %% ../../nbs/experiments/grid.ipynb #5a1c80f0
 def _current_digest(experiment: str, parameters: Mapping[str, Any]) -> str | None:
-    from cbm_sanity.experiments.parameters import data_digest, load_data, read_parameters
+    from cbm_sanity.experiments.parameters import data_digest, load_data
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            return data_digest(load_data(read_parameters(experiment, parameters)))
+            return data_digest(load_data(_given(experiment, parameters)))
     except (ValueError, OSError):  # it could be read when the point ran
         return None
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..common.errors import check_choice, listing
@@ -23,14 +23,14 @@ from ..data.shapes import shapes
 from ..data.sudoku import sudoku
 from ..data.table import table
 from ..data.wbcatt import wbcatt
-from .extras import EXTRAS, NO_EXTRAS
+from .extras import declaration
 from ..models.recipe import regime_options
 from ..training.options import split_options
 from ..training.seeds import parse_seeds
 
 # %% auto #0
-__all__ = ['DATASETS', 'DATA_PARAMETERS', 'TRAIN_PARAMETERS', 'PARAMETERS', 'data_request', 'data_digest', 'load_data',
-           'training_options', 'read_parameters']
+__all__ = ['DATASETS', 'DATA_PARAMETERS', 'TRAIN_PARAMETERS', 'PARAMETERS', 'NOTED', 'data_request', 'data_digest', 'load_data',
+           'training_options', 'parameter_names', 'read_parameters', 'notebook_parameters']
 
 # %% ../../nbs/experiments/parameters.ipynb #c7ff8a79
 DATASETS: dict[str, Callable[..., ConceptDataset]] = {
@@ -55,8 +55,6 @@ PARAMETERS = (
     "dataset", *DATA_PARAMETERS, "drop_concepts", "data_options",
     *TRAIN_PARAMETERS, "train_options",
 )  # fmt: skip
-_COMPARE_MODELS = ("05_swap", "07_uncertainty", "08_worked_example", "13_scorecard")
-_BENCHMARKS = ("11_robots", "12_sudoku")
 
 # %% ../../nbs/experiments/parameters.ipynb #97effa26
 def _literal(value: Any) -> Any:
@@ -130,20 +128,18 @@ def load_data(given: Mapping[str, Any]) -> ConceptDataset:
     return data.drop_concepts(given["drop_concepts"]) if given["drop_concepts"] else data
 
 # %% ../../nbs/experiments/parameters.ipynb #a7acb2eb
-def training_options(notebook: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def training_options(experiment: str, given: Mapping[str, Any]) -> dict[str, Any]:
     "The arguments of `train`."
-    seeds = parse_seeds(given["seeds"])
-    if notebook in _COMPARE_MODELS and len(seeds) < 2:
+    declared, seeds = declaration(experiment), parse_seeds(given["seeds"])
+    if len(seeds) < declared.least_seeds:
         raise ValueError(
-            f"{notebook} compares models, so it needs at least 2 seeds, but "
-            f"seeds={given['seeds']!r} is a single seed. Use a list, 0,1,2 or 0-4."
+            f"{experiment} compares models, so it needs at least {declared.least_seeds} seeds, but "
+            f"seeds={given['seeds']!r} is {len(seeds)}. Use a list, 0,1,2 or 0-4."
         )
     if given["family"] == "dnn":
         raise ValueError("A dnn has no concepts to check. It is the baseline in 11 and 12.")
     options = _merge(given, TRAIN_PARAMETERS, "train_options") | {"seeds": seeds}
-    if notebook in _BENCHMARKS and given["family"] == "cbm":
-        regime = options.setdefault("regime", "independent")
-        options.setdefault("threshold", True if regime in ("independent", "sequential") else None)
+    options = declared.train_defaults(options) | options
     of_the_run = ("seeds", "device", "preset")
     of_the_model = {name: value for name, value in options.items() if name not in of_the_run}
     _, recipe = split_options(of_the_model, given["preset"], {})
@@ -151,32 +147,46 @@ def training_options(notebook: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 # %% ../../nbs/experiments/parameters.ipynb #eb6ade10
-def _injected_names(namespace: Mapping[str, Any]) -> Iterator[str]:
-    "The names that papermill has set."
-    for cell in namespace.get("In", ()):
-        if cell.startswith("# Parameters\n"):
-            for node in ast.walk(ast.parse(cell)):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    yield node.id
-
-
 def _check_name(name: str, names: tuple[str, ...], dataset: object) -> None:
     is_for_the_table = dataset == "table" and name in inspect.signature(table).parameters
     if is_for_the_table and name not in names:
         raise ValueError(f'{name} is an option of the table. Pass -p data_options "{name}=…".')
     check_choice("parameter", name, names)
 
+
+def parameter_names(experiment: str) -> tuple[str, ...]:
+    "The common parameters, and then the experiment's own."
+    return PARAMETERS + declaration(experiment).names
+
 # %% ../../nbs/experiments/parameters.ipynb #fc959cbd
-def read_parameters(notebook: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
-    "A notebook's parameters among its globals, checked as far as that can be without the data."
-    extras = EXTRAS.get(notebook, NO_EXTRAS)
-    names = PARAMETERS + extras.names
-    for name in _injected_names(namespace):
-        _check_name(name, names, namespace.get("dataset"))
-    given = {name: namespace.get(name) for name in names}  # an older copy lacks the newer ones
+def read_parameters(experiment: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    "An experiment's parameters, checked as far as that can be without the data."
+    names = parameter_names(experiment)
+    for name in values:
+        _check_name(name, names, values.get("dataset"))
+    given = {name: values.get(name) for name in names}
     given |= {name: _literal(given[name]) for name in ("frozen", "lam", "epochs")}
     given |= {name: _options(name, given[name]) for name in names if name.endswith("_options")}
-    given |= extras.read(given)
+    given |= declaration(experiment).read(given)
     _data_options(given)  # these two are called for what they refuse
-    training_options(notebook, given)
+    training_options(experiment, given)
     return given
+
+# %% ../../nbs/experiments/parameters.ipynb #bb3a6b3d
+NOTED = "_variables_before_the_parameters"
+
+
+def notebook_parameters(experiment: str, variables: dict[str, Any]) -> dict[str, Any]:
+    "The experiment's parameters among a notebook's globals, and all else assigned since the note."
+    if missing := [name for name in declaration(experiment).names if name not in variables]:
+        raise ValueError(
+            f"This notebook lacks {listing(missing)}, which {experiment} takes. If it is from "
+            f"another release, run its parameters on today's {experiment}."
+        )
+    names, before = parameter_names(experiment), variables.pop(NOTED, variables)
+
+    def is_assigned(name: str) -> bool:
+        is_new = name not in before or before[name] is not variables[name]
+        return is_new and not name.startswith("_")
+
+    return {name: value for name, value in variables.items() if name in names or is_assigned(name)}

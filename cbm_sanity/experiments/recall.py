@@ -13,14 +13,13 @@ from typing import Any
 
 from ..common.files import cache_folder
 from ..data.dataset import ConceptDataset
-from .edits import ready_for_edits
-from .extras import prepare_robots
-from .parameters import PARAMETERS, data_digest, data_request, load_data
+from .extras import declaration
+from .parameters import data_digest, data_request, load_data
 from ..readout import Readout
 from ..training.ensemble import train
 
 # %% auto #0
-__all__ = ['PREPARE', 'recorded_options', 'Recall']
+__all__ = ['recorded_options', 'Recall']
 
 # %% ../../nbs/experiments/recall.ipynb #f7632ba4
 def recorded_options(
@@ -39,13 +38,7 @@ def recorded_options(
     return {"together": False, **options, **family_options, "seeds": record["parameters"]["seeds"]}
 
 # %% ../../nbs/experiments/recall.ipynb #c17bf42c
-PREPARE = {"11_robots": prepare_robots, "14_edits": ready_for_edits}  # as those notebooks do
 _RETRAINED = "The recorded models were not in the cache, and were trained again."
-
-
-def _given(record: Mapping[str, Any]) -> dict[str, Any]:
-    "A record's parameters, with those that are newer than it left unset."
-    return dict.fromkeys(PARAMETERS) | record["parameters"]
 
 
 class Recall:
@@ -56,9 +49,9 @@ class Recall:
         self._loaded: dict[str, ConceptDataset] = {}
 
     def _data(self, record: Mapping[str, Any]) -> ConceptDataset:
-        request = data_request(_given(record))
+        request = data_request(record["parameters"])
         if request not in self._loaded:
-            self._loaded[request] = load_data(_given(record))
+            self._loaded[request] = load_data(record["parameters"])
             self.name = self._loaded[request].name
         return self._loaded[request]
 
@@ -68,10 +61,9 @@ class Recall:
 
     def readout(self, path: Path, record: Mapping[str, Any]) -> Readout:
         "The readout that the record at `path` was computed from."
-        given, data = _given(record), self._data(record)
+        given, data = record["parameters"], self._data(record)
         options, recorded = recorded_options(path, record, self._modules), record.get("models")
-        if prepare := PREPARE.get(record["notebook"]):
-            data = prepare(data, given)
+        data = declaration(record["notebook"]).prepare(data, given)
         cached = {file.stem for file in cache_folder("models").glob("*.safetensors")}
         if recorded and not cached.issuperset(recorded):
             warnings.warn(

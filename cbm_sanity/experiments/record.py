@@ -110,7 +110,7 @@ def _row(path: Path, record: dict[str, Any]) -> dict[str, Any]:
         row[name] = tuple(value) if isinstance(value, list) else value
     for name, value in record["figures"].items():
         row[name] = math.nan if value is None else value
-    left_out = ("parameters", "figures", "version", *record["figures"])  # none may hide a figure
+    left_out = ("figures", "version", *record["figures"])  # none may hide a figure
     rest = {name: value for name, value in record.items() if name not in left_out}
     return row | rest | {"path": str(path)}
 
@@ -134,8 +134,9 @@ def read_records(paths: PathLike | Iterable[PathLike]) -> pd.DataFrame:
     -------
     DataFrame
         The `notebook`, a column for each parameter and each figure, and how the run was made:
-        `settings`, `data_request`, `data_digest`, `models`, `notes`, `hardware`, `started`,
-        `duration`, `versions`, `commit` and `path`. An undefined figure is NaN.
+        `parameters` (all in one dict), `settings`, `data_request`, `data_digest`, `models`,
+        `notes`, `hardware`, `started`, `duration`, `versions`, `commit` and `path`. An undefined
+        figure is NaN.
 
     Examples
     --------

@@ -20,11 +20,14 @@ from ..checks.report import worst_in_markdown
 from ..common.display import escape, plain_warning, show
 from ..common.files import user_path
 from ..data.dataset import ConceptDataset
+from .extras import declaration
 from cbm_sanity.experiments.parameters import (
     DATASETS,
+    NOTED,
     data_digest,
     data_request,
     load_data,
+    notebook_parameters,
     read_parameters,
     training_options,
 )
@@ -61,12 +64,14 @@ class Experiment:
     Parameters
     ----------
     notebook
-        The experiment's name, such as `"05_swap"`. It goes into the record, and decides which
-        parameters there are beyond the common ones.
+        The experiment's name, such as `"05_swap"`. It goes into the record. An experiment of ours
+        may declare further parameters; any other name takes the common ones.
     namespace
-        The parameters by name; in a notebook, `globals()`. One that is absent counts as None.
+        The parameters by name; in a notebook, `globals()`. One that is absent counts as None, but
+        a notebook must define its experiment's further parameters.
     prepare
-        A function from the data and `given` to the data to train on. None keeps it as loaded.
+        A function from the data and `given` to the data to train on. None keeps it as loaded, but
+        for what the experiment's further parameters ask.
 
     Attributes
     ----------
@@ -102,14 +107,30 @@ class Experiment:
     ) -> None:
         self._notebook, self._started = notebook, time.time()
         warnings.formatwarning = plain_warning
+        if isinstance(namespace, dict) and "__builtins__" in namespace:  # it is a `globals()`
+            namespace = notebook_parameters(notebook, namespace)
         self.given = read_parameters(notebook, namespace)
         self.options = training_options(notebook, self.given)
         self._split = self.given.get("split", "test")
         loaded = load_data(self.given)
         self._data_digest = data_digest(loaded)
-        self.data = prepare(loaded, self.given) if prepare else loaded
+        self.data = (prepare or declaration(notebook).prepare)(loaded, self.given)
         self.ensemble = train(self.data, **self.options)
         self.readout = self.ensemble.readout(self._split)
+
+    @staticmethod
+    def watch(namespace: dict[str, Any]) -> None:
+        """Call this just before a notebook's parameters, so that a misspelt one is refused.
+
+        Every variable that is assigned from here to the next `Experiment` must be a parameter.
+
+        Parameters
+        ----------
+        namespace
+            The notebook's `globals()`.
+        """
+        namespace.pop(NOTED, None)
+        namespace[NOTED] = dict(namespace)
 
     def reference(self) -> Readout:
         """The `reference` for an audit: the same network and seeds, with label-blind detectors.
