@@ -121,4 +121,3 @@ website:
         - {section: cli, contents: "cli/**"}
         - {section: common, contents: "common/**"}
         - {section: site, contents: "site/**"}
-        - moved.ipynb

@@ -8,9 +8,10 @@ import sysconfig
 import numpy as np
 import pytest
 import torch
+import yaml
 from conftest import FIXTURES, ROOT
 
-from cbm_sanity import Readout, read_records, swap_test
+from cbm_sanity import Readout, __version__, read_records, swap_test
 from cbm_sanity.training import load_model
 
 MAY_IMPORT = {
@@ -69,10 +70,16 @@ def test_an_installed_copy_works_outside_the_checkout(route, tmp_path):
     assert (site / "cbm_sanity/py.typed").is_file()
     assert not (site / "cbm_sanity/site").exists()
     assert not (site / "cbm_sanity/nbs/results").exists()
+    assert run(program, "--version") == f"cbm-sanity {__version__}\n"
     assert "Verdict: untestable" in run(program, "audit", FIXTURES / "readout_v1.npz")
     run(program, "sweep", "05_swap", "--set", "seeds=0,1", "--set", "epochs=1")
     (record,) = read_records(tmp_path / "records").to_dict("records")
     assert record["epochs"] == 1 and bool(record["commit"]) == (route == "git")
+
+
+def test_the_citation_and_the_changelog_are_of_this_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == __version__
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
 
 
 def test_readout_format_1():

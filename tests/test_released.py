@@ -1,84 +1,42 @@
-"""Programs written against the first release (b567f85) keep working.
+"""Programs that follow the last release's user docs keep working.
 
-That release wrote the fixtures, so mend the code and never them. `release_1_names.txt` lists its
-public names, and all that its how-to pages and experiment notebooks import. People run their own
-copies of those notebooks, exported cells and all. A name that moves leaves an import behind.
+That release wrote the fixtures. `released_examples.txt` has the code of its README, how-tos and
+reference, without the results that they print. Change an example only by an upgrade step that
+CHANGELOG.md gives.
 """
 
 import ast
-import inspect
 import json
-import pkgutil
-from importlib import import_module
+import re
+from dataclasses import replace
 
+import matplotlib.pyplot as plt
 import pytest
 import typer
 from conftest import FIXTURES, ROOT
 
-from cbm_sanity import Readout, audit
+from cbm_sanity import Readout, audit, compare, edit_test
 from cbm_sanity.cli.main import app
-from cbm_sanity.experiments.parameters import read_parameters
-from cbm_sanity.moved import MOVED, new_path
 
-NAMES = (FIXTURES / "release_1_names.txt").read_text().splitlines()
-OPTIONS = json.loads((FIXTURES / "release_1_options.json").read_text())
-
-
-def resolve(name):
-    "The object at `module:name`. A dataclass's field without a default gives None."
-    module, _, path = name.partition(":")
-    owner, _, member = path.rpartition(".")
-    if owner and member in getattr(resolve(f"{module}:{owner}"), "__dataclass_fields__", ()):
-        return None
-    return pkgutil.resolve_name(name)
+_, *PARTS = re.split(r"(?m)^### (.*)\n", (FIXTURES / "released_examples.txt").read_text("utf-8"))
+EXAMPLES = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
+OPTIONS = json.loads((FIXTURES / "released_options.json").read_text())
 
 
-def check_calls(function, released):
-    "Raise unless `function` takes each call that the `released` list of parameters took."
-    old, today = ast.parse(f"def f({released}: pass").body[0].args, inspect.signature(function)
-    positional, keywords = [a.arg for a in old.args], [a.arg for a in old.kwonlyargs]
-    required = positional[: len(positional) - len(old.defaults)]
-    required += [name for name, d in zip(keywords, old.kw_defaults, strict=True) if d is None]
-    today.bind(**dict.fromkeys(required))
-    today.bind(**dict.fromkeys(positional + keywords + (["any_other"] if old.kwarg else [])))
-    by_position = today.bind(*positional, **dict.fromkeys(keywords)).arguments
-    if [by_position.get(name) for name in positional] != positional:
-        raise TypeError("the positional parameters are in another order")
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_released_examples_run(page, tmp_path, monkeypatch, request):
+    if page == "howto/concepts":
+        request.getfixturevalue("real_data")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(EXAMPLES[page], page, "exec"), {"__name__": "__main__"})
+    plt.close("all")
 
 
-def test_released_names_resolve_and_take_their_arguments():
-    broken = []
-    for line in NAMES:
-        name, _, parameters = line.partition("(")
-        try:
-            found = resolve(name)
-            if parameters:
-                check_calls(found, parameters)
-        except (ImportError, AttributeError, TypeError) as error:
-            broken.append(f"{line}: {error}")
-    assert not broken, "\n".join(broken)
-
-
-@pytest.mark.parametrize(
-    "changed",
-    [lambda b, a=0, c=0: 0, lambda a, b, c=0: 0, lambda a, b=0: 0, lambda a, *, b=0, c=0: 0],
-    ids=["reordered", "now required", "removed", "now keyword-only"],
-)
-def test_the_guard_notices_a_changed_signature(changed):
-    check_calls(lambda a, b=0, d=0, *, c=0: 0, "a, b=..., *, c=...)")
-    with pytest.raises(TypeError):
-        check_calls(changed, "a, b=..., *, c=...)")
-
-
-@pytest.mark.parametrize(("notebook", "defaults"), OPTIONS["notebooks"].items())
-def test_released_notebook_parameters(notebook, defaults):
-    "A released copy lacks the parameters added since, and today's copy keeps the old ones."
-    injected = "# Parameters\n" + "\n".join(f"{name} = None" for name in defaults)
-    assert set(read_parameters(notebook, defaults | {"In": [injected]})) >= set(defaults)
+@pytest.mark.parametrize(("notebook", "names"), OPTIONS["notebooks"].items())
+def test_released_notebook_parameters(notebook, names):
     cells = json.loads((ROOT / "nbs" / f"{notebook}.ipynb").read_text(encoding="utf-8"))["cells"]
     (cell,) = (cell for cell in cells if "parameters" in cell["metadata"].get("tags", ()))
-    today = {line.targets[0].id for line in ast.parse("".join(cell["source"])).body}
-    assert today >= set(defaults)
+    assert {line.targets[0].id for line in ast.parse("".join(cell["source"])).body} >= set(names)
 
 
 @pytest.mark.parametrize(("command", "flags"), OPTIONS["flags"].items())
@@ -89,24 +47,29 @@ def test_released_flags(command, flags):
 
 def shape(content, path=""):
     "Each key's path in a JSON value, with the kind of value that it holds."
-    if not isinstance(content, dict):
-        return {(path, "number" if type(content) in (int, float) else type(content).__name__)}
-    return {entry for key, value in content.items() for entry in shape(value, f"{path}/{key}")}
+    if isinstance(content, dict):
+        return {entry for key, value in content.items() for entry in shape(value, f"{path}/{key}")}
+    if isinstance(content, list):
+        columns = {key for row in content if isinstance(row, dict) for key in row}
+        return {(path, "list"), *((f"{path}/{key}", "column") for key in columns)}
+    return {(path, "number" if type(content) in (int, float) else type(content).__name__)}
 
 
-def test_audit_json_1_only_gains_keys(tmp_path):
-    released = json.loads((FIXTURES / "audit_v1.json").read_text())
-    readout = Readout.load(FIXTURES / "audit_v1_input.npz")
-    audit(readout, thresholds=released["thresholds"]).to_json(tmp_path / "audit.json")
-    today = json.loads((tmp_path / "audit.json").read_text())
-    assert today["version"] == released["version"] == 1
-    assert shape(released) - shape(today) == set()
-    for check, figure in [("swap", "swapped"), ("oracle", "oracle_head"), ("concepts", "tested")]:
-        expected = released["checks"][check]["figures"][figure]
-        assert today["checks"][check]["figures"][figure] == pytest.approx(expected, abs=0.01)
+def with_blurred(readout):
+    return compare({"sharp": readout, "blurred": replace(readout, probs=0.25 + readout.probs / 2)})
 
 
-@pytest.mark.parametrize("old", [*MOVED, "training.families.cem"])
-def test_a_moved_module_is_the_same_module_under_its_old_path(old):
-    old = f"cbm_sanity.{old}"
-    assert import_module(old) is import_module(new_path(old))
+def with_reversed(readout):
+    truth = {"concepts": readout.concepts[::-1], "labels": readout.labels[::-1]}
+    return edit_test(readout, replace(readout, probs=readout.probs[:, ::-1], **truth))
+
+
+WRITERS = {"audit": audit, "comparison": with_blurred, "edits": with_reversed}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_json_only_gains_keys_within_a_version(kind):
+    "A new version needs a new fixture: what its writer makes of `audit_v1_input.npz`."
+    today = WRITERS[kind](Readout.load(FIXTURES / "audit_v1_input.npz")).to_dict()
+    stored = json.loads((FIXTURES / f"{kind}_v{today['version']}.json").read_text())
+    assert shape(stored) - shape(today) == set()

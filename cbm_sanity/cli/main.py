@@ -9,9 +9,11 @@ __all__ = ['app', 'main']
 import sys
 import traceback
 import warnings
+from typing import Annotated
 
 import typer
 
+from .. import __version__
 from .audit import AuditCommand, audit_command
 from .collect import collect_command
 from .compare import compare_command
@@ -23,8 +25,17 @@ from ..common.display import plain_warning
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"cbm-sanity {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
 @app.callback()
-def _about() -> None:
+def _about(version: Annotated[bool, _VERSION] = False) -> None:
     "Test whether a concept bottleneck model's concepts mean what they say."
 
 
