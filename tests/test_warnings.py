@@ -245,7 +245,7 @@ def test_edits_with_one_weak_concept_among_good_ones():
 @pytest.mark.parametrize(
     ("own", "other", "reason", "advice"),
     [
-        (0, 0, "The scores do not surely fall.", "hardly fall"),
+        (0, 0, "The scores do not fall significantly.", "hardly fall"),
         (0.5, 0.3, "The locality is 0.40", "read from something other than their concept"),
         (0.05, 0, "The locality is 1.00", "hardly fall"),
     ],

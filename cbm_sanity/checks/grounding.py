@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.special import bdtrc
 
 from .edits import THRESHOLDS as EDIT_THRESHOLDS
-from .edits.result import worst_of
+from .edits.result import EditResult
 from .probes import with_stand_ins
 from .ranking import Question, RankedPairs, questions, ranked_scores
 from .result import Result
@@ -314,12 +314,28 @@ def _within_classes(subject: Subject) -> Check:
     return Check(status, reason, figures, result, effect, advice, as_intervals(table, "lead"))
 
 # %% ../../nbs/checks/grounding.ipynb #4eeb6762
+def _of_edits(result: EditResult) -> Check:
+    status, advice, reason, metric = result.check
+    named = {"missed": result.missed, "guessed": result.guessed, "stand_ins": result.stand_ins}
+    check = Check(status, reason, result.figures | named, result, advice=advice)
+    if metric is None or result.table[metric].isna().all():
+        return check
+    table, limit = as_intervals(result.table, metric), result.thresholds[f"edits_{metric}"]
+    if metric == "locality":
+        value, low, high = (result.figures[f"locality{end}"] for end in ("", "_low", "_high"))
+        return replace(check, effect=Effect("locality", value, low, high, limit), table=table)
+    table = table.dropna(subset="value")
+    value, low, high = table.sort_values(["guessed", "low"]).iloc[-1][["value", "low", "high"]]
+    effect = Effect("shortfall in edits followed", value, low, high, limit, higher_is_better=False)
+    return replace(check, effect=effect, table=table)
+
+
 def _test(subject: Subject) -> Check:
     within = _within_classes(subject)
     if subject.edits is None:
         return within
-    edits = subject.edits.check
-    worst = worst_of([within, edits])
+    edits = _of_edits(subject.edits)
+    worst = min(within, edits, key=lambda c: ("fail", "warn", "pass", "untestable").index(c.status))
     is_left_to_edits = within.status == "untestable" and worst is edits
     reason = edits.reason if is_left_to_edits else f"{within.reason} {edits.reason}"
     return replace(worst, reason=reason, figures={**within.figures, "edits": edits.figures})

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from .figures import Cells, concept_rows, figures_of, overall_expected
-from .following import mean_by_edit
+from .following import Cells, concept_table, mean_by_edit, overall_metrics
 from .pairs import Pairs, check_pairs
-from .result import EditResult
+from .result import EditResult, with_findings
 from ..preparation import with_copies_grouped
 from ...common.errors import check_choice, check_number
 from ...readout import Readout
@@ -74,8 +73,8 @@ def edit_test(
     cells, names = Cells(pairs), before.concept_names
     spillover = mean_by_edit(pairs.edited, cells.distances, pairs.untouched)
     return EditResult(
-        figures_of(cells, slice(None)) | {"expected": overall_expected(cells)},
-        pd.DataFrame(concept_rows(cells, limits)),
+        overall_metrics(cells),
+        with_findings(concept_table(cells), limits),
         pd.DataFrame(spillover, index=names, columns=names),
         limits,
         n_changed=cells.n_units(pairs.changed.any(axis=1)),

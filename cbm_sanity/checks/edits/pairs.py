@@ -124,7 +124,7 @@ def mean_over(values: Array, cells: Array) -> Estimate:
 def share_interval(
     share: Estimate, units: Array, rows: Array, alpha: float = 0.05
 ) -> tuple[float, float]:
-    "The interval of a figure between 0 and 1, to which only the edits at `rows` contribute."
+    "The interval of a metric between 0 and 1, to which only the edits at `rows` contribute."
     n_units, p = len(np.unique(units[rows])), share.value
     if n_units < 2:
         return (0.0, 1.0) if n_units else (np.nan, np.nan)
