@@ -116,7 +116,9 @@ def render(table: pd.DataFrame, form: str) -> str:
     "A table as `text`, `csv` or `latex`."
     check_choice("format", form, ("text", "csv", "latex"))
     if form == "csv":
-        return table.map(spreadsheet_text).to_csv(index=False, lineterminator="\n")
+        # A lone carriage return would not be quoted, and would start a row.
+        cells = table.replace(r"\r\n?", "\n", regex=True).map(spreadsheet_text)
+        return cells.rename(columns=spreadsheet_text).to_csv(index=False, lineterminator="\n")
     parameters = table.attrs.get("parameters", [])
     cells = table.apply(
         lambda column: column.map(format_setting if column.name in parameters else format_cell)

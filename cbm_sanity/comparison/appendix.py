@@ -8,13 +8,11 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from contextlib import ExitStack
 from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..common.errors import listing
-from ..common.files import PathLike, atomic, user_path
+from ..common.files import PathLike, check_replaceable, user_path, write_folder
 from .latex import foreign_letters, tabulars, to_latex
 from .methods import REFERENCES, Cited, methods
 from .plots import curves_pdf, values_pdf
@@ -130,30 +128,14 @@ FILES = (
 )  # fmt: skip
 
 
-def check_folder(folder: PathLike) -> Path:
-    "The folder's path, if an appendix can be written there without harm."
-    path = user_path(folder)
-    for place in (path, *path.parents):
-        if place.is_file():
-            raise ValueError(f"{place} is a file. Name a folder for the appendix.")
-    present = [name for name in FILES if (path / name).exists()]
-    if present and "comparison.json" not in present:
-        raise ValueError(
-            f"{path} already holds {listing(present)}, which no comparison wrote. "
-            "Choose another folder."
-        )
-    return path
+def check_folder(folder: PathLike) -> None:
+    "Refuse a folder in which an appendix cannot be written without harm."
+    check_replaceable(user_path(folder), FILES)
 
 
 def write_appendix(result: Comparison, folder: PathLike) -> None:
     "Write all of a comparison's files into a folder, which is made if need be."
-    path, files = check_folder(folder), _files(result)
-    path.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        for name, content in files.items():
-            stack.enter_context(atomic(path / name)).write_bytes(content)
-    if "curve.pdf" not in files:
-        (path / "curve.pdf").unlink(missing_ok=True)
+    write_folder(user_path(folder), _files(result), FILES)
     names = [*result.n_seeds, result.data or ""]
     foreign = [name for name in names if foreign_letters(name)]
     if foreign:
