@@ -1,5 +1,6 @@
-"Readout format 2: networks, contexts and scales, with no pickle and no torch."
+"Readout files: networks, contexts and scales, with no pickle and no torch."
 
+import io
 import json
 import subprocess
 import sys
@@ -19,9 +20,11 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer, MinMaxScaler
 from torch import nn
+from tqdm import tqdm
 from worlds import NAMES, world
 
 from cbm_sanity import Readout
+from cbm_sanity.readout import file
 
 R = world("logit", n=100)
 CONTEXT = np.random.default_rng(0).normal(size=(100, 2))
@@ -156,16 +159,27 @@ def test_every_field_survives(tmp_path):
     readout = replace(
         readout,
         groups=[f"patient {i // 2}" for i in range(30)],
-        corrections=readout.levels,
+        corrections=readout.scaling.levels,
         graded=["large"],
         example_concepts=readout.concepts[::-1],
         example_names=range(30),
         notes=["Two rows were left out."],
         head_output="logits",
+        slices={"site": ["north", None, ""] * 10, "age": [61, None] * 15, "none": [None] * 30},
     )
     again = saved_and_loaded(readout, tmp_path)
-    for name in {field.name for field in fields(Readout)} - {"heads"}:
+    for name in {field.name for field in fields(Readout) if field.init} - {"heads", "slices"}:
         np.testing.assert_equal(getattr(again, name), getattr(readout, name), name)
+    np.testing.assert_equal(dict(again.slices), dict(readout.slices))
+
+
+def test_saving_expands_the_home_folder_and_counts_its_bytes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    bar = tqdm(file=io.StringIO())
+    monkeypatch.setattr(file, "progress", lambda **options: bar)
+    R.save("~/r.npz")
+    assert (tmp_path / "r.npz").exists() and np.array_equal(Readout.load("~/r.npz").probs, R.probs)
+    assert bar.n > R.probs.nbytes + R.concepts.nbytes
 
 
 def test_the_command_judges_a_network_without_torch(tmp_path):
@@ -201,6 +215,14 @@ def test_readout_format_2():
     assert readout.groups.tolist() == ["a", "a", "b"] and readout.example_concepts[0, 0] == 0
     assert readout.predict(0, readout.probs[0]).tolist() == [5, 4, 8]
     assert readout.true_concepts(0)[:, :2].tolist() == [[3, -3], [-3, 3], [1, 0]]
+    assert readout.slices == {}
+
+
+def test_readout_format_3():
+    readout = Readout.load(FIXTURES / "readout_v3.npz")
+    assert readout.predict(0, readout.probs[0]).tolist() == [1, 0, 0]
+    assert readout.slices["hospital"].tolist() == ["north", None, "Zürich"]
+    np.testing.assert_equal(readout.slices["age"], [61, 47, np.nan])
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 "What people hand to `Readout`: tables, torch modules, and heads of every ending."
 
+import copy
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from scipy.special import expit, softmax
@@ -48,8 +51,77 @@ def test_a_shuffled_table_keeps_its_numbered_index():
     scores, truth = SCORES.reset_index(drop=True), TRUTH.reset_index(drop=True)
     readout = Readout(scores, concepts=truth[::-1], labels=pd.Series(R.labels)[::-1])
     assert_same_truth(readout)
-    assert "matched by those numbers" in readout.notes[0]
-    assert not Readout(scores, concepts=truth, labels=pd.Series(R.labels)).notes
+    assert not readout.notes
+
+
+@pytest.mark.parametrize("name", ["concepts", "labels", "groups"])
+def test_scores_that_were_computed_after_a_shuffle_are_not_matched_by_number(name):
+    old_numbers = np.random.default_rng(0).permutation(80)
+    tables = {"concepts": TRUTH, "labels": LABELS.map("abc".__getitem__), "groups": pd.Series(IDS)}
+    given = {"labels": R.labels, name: tables[name].set_axis(old_numbers)}
+    with pytest.raises(ValueError, match=r"reset_index\(drop=True\)"):
+        Readout(SCORES.reset_index(drop=True), **given)
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, lambda t: pl.from_pandas(t).lazy(), pa.table])
+def test_any_data_frame_is_matched_by_name(convert):
+    scores, truth = SCORES.reset_index(drop=True), TRUTH.reset_index(drop=True)
+    readout = Readout(
+        [convert(scores), convert(scores.iloc[:, ::-1])],
+        concepts=convert(truth.iloc[:, ::-1]),
+        labels=pl.Series(R.labels),
+        slices=convert(truth[["red"]]),
+    )
+    assert_same_truth(readout)
+    assert (readout.probs == R.probs[0]).all() and (readout.slices["red"] == truth["red"]).all()
+
+
+def test_what_is_masked_is_missing():
+    is_missing = np.random.default_rng(0).random(R.concepts.shape) < 0.3
+    masked = np.ma.array(np.where(is_missing, 0, R.concepts).astype(int), mask=is_missing)
+    for concepts in (masked, list(masked)):
+        readout = Readout(R.probs, concepts=concepts, labels=R.labels)
+        np.testing.assert_equal(readout.concepts, np.where(is_missing, np.nan, R.concepts))
+    for name in ("labels", "groups"):
+        with pytest.raises(ValueError, match="none missing"):
+            Readout(R.probs, **{"labels": R.labels, name: np.ma.masked_equal(R.labels, 2)})
+
+
+def test_slices_follow_their_rows():
+    known = pd.DataFrame({"site": ["a", None] * 40, "age": range(80)}, IDS)
+    known["smoker"] = pd.array([True, None, False, True] * 20, "boolean")
+    readout = Readout(SCORES, labels=LABELS, slices=known[::-1]).take([2, 1])
+    for kept in (readout, replace(readout), copy.deepcopy(readout)):
+        expected = {"site": ["a", None], "age": [2, 1], "smoker": [0, np.nan]}
+        np.testing.assert_equal({name: list(kept.slices[name]) for name in kept.slices}, expected)
+    assert not readout.slices["age"].flags.writeable and R.slices == {}
+    with pytest.raises(TypeError):
+        readout.slices["age"] = [0, 0]
+    for given in (known["age"][::-1], {"age": known["age"][::-1]}, {"age": range(80)}):
+        assert replace(R, probs=[SCORES] * 2, slices=given).slices["age"].tolist() == [*range(80)]
+
+
+def test_probabilities_that_are_called_logits_are_questioned():
+    with pytest.raises(ValueError, match="leave out scale"):
+        replace(R, scale="logit")
+    logits = Readout(np.linspace(-1, 1, 80)[:, None], labels=R.labels, scale="logit")
+    assert logits.take(slice(40, None)).probs.min() > 0
+
+
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        lambda p: torch.tensor(p).bfloat16(),
+        lambda p: torch.tensor(p).bfloat16().float().numpy(),
+        lambda p: p.astype(np.float16),
+        lambda p: p.round(2),
+        lambda p: p.round(3).astype(np.float32),
+    ],
+)
+def test_a_rounded_softmax_is_still_one_concept(rounded):
+    given = {"labels": R.labels, "concept_names": NAMES, "exclusive": [NAMES]}
+    assert len(Readout(rounded(softmax(3 * R.probs[0], axis=1)), **given).categorical) == 1
+    assert not Readout(rounded(R.probs[0]), **given).categorical
 
 
 def test_a_context_is_matched_by_its_index_and_its_heads_columns():
@@ -84,7 +156,7 @@ def test_one_column_may_name_a_categorys_value(names, values, categorical):
     truth = pd.DataFrame({"size": values, "round": [1, 0, 1]})
     readout = Readout(scores, concepts=truth, labels=[0, 1, 0], categorical=categorical)
     np.testing.assert_equal(readout.concepts, [[1, 0, 1], [0, np.nan, np.nan], [1, 1, 0]])
-    assert readout.whole_concepts == {"round": [0], "size": [1, 2]}
+    assert readout.schema.whole_concepts == {"round": [0], "size": [1, 2]}
     with pytest.raises(ValueError, match="annotated as huge"):
         replace(readout, concepts=truth.assign(size="huge"))
 
@@ -107,6 +179,8 @@ def test_annotations_may_cover_only_some_concepts():
         ({"heads": HEAD, "head_output": "probabilities"}, "returns no probabilities"),
         ({"heads": lambda p: 9 * p[:, :3], "head_output": "probabilities"}, "no probabilities"),
         ({"heads": replace(HEAD, threshold=True), "scale": "logit"}, "these are logits"),
+        ({"slices": {"site": ["a"]}}, "one value for each of the 80"),
+        ({"predictions": R.labels}, "Pass the heads too"),
         ({"context": np.zeros((80, 2))}, "Pass the heads too"),
         ({"heads": HEAD, "context": np.zeros((79, 2))}, "context has shape"),
         ({"heads": lambda p: p, "context": np.zeros((80, 2))}, "and a context"),
@@ -244,9 +318,9 @@ def test_a_context_and_a_closure_over_it_are_the_same_head():
 def test_softmax_groups_are_found_and_sure_sigmoids_are_not():
     names = {"concept_names": ["colour=red", "colour=blue"], "labels": [0, 1]}
     names["exclusive"] = [names["concept_names"]]
-    assert list(Readout([[0.7, 0.3], [0, 1]], **names).whole_concepts) == ["colour"]
-    assert not Readout([[0.7, 0.3], [0, 1]], categorical={}, **names).categories
-    assert not Readout([[1 - 1e-5, 2e-5], [0, 1]], **names).categories
+    assert list(Readout([[0.7, 0.3], [0, 1]], **names).schema.whole_concepts) == ["colour"]
+    assert not Readout([[0.7, 0.3], [0, 1]], categorical={}, **names).schema.categories
+    assert not Readout([[1 - 1e-5, 2e-5], [0, 1]], **names).schema.categories
 
 
 class Hybrid(nn.Module):

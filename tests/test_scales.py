@@ -121,7 +121,9 @@ def test_each_strategy_keeps_to_its_budget_or_gives_its_reason(honest, strategy)
             iv.intervene(small, **options)
         return
     result = iv.intervene(small, **options)
-    assert 0 < result.figures["asked"] <= 25 and small.by_concept(result.mask).sum(1).max() <= 2
+    assert (
+        0 < result.figures["asked"] <= 25 and small.schema.by_concept(result.mask).sum(1).max() <= 2
+    )
     assert np.array_equal(result.concepts_after[~result.mask], small.probs[0][~result.mask])
 
 
@@ -209,7 +211,7 @@ def test_a_category_is_one_question_and_is_answered_as_a_whole():
 def test_the_experts_mistakes_are_other_values_of_the_concept(kind):
     readout = world("score", kind=kind, n=4000)
     answers = iv.Expert(0.7)(readout, np.ones((4000, 6), bool))
-    assert readout.by_concept(answers != readout.concepts).mean(axis=0) == pytest.approx(
+    assert readout.schema.by_concept(answers != readout.concepts).mean(axis=0) == pytest.approx(
         0.3, abs=0.03
     )
     assert set(answers.flat) == set(readout.concepts.flat)

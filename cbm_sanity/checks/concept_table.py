@@ -30,7 +30,7 @@ MAX_TRIED = 500
 def _moves(readout: Readout, model: int) -> Array | None:
     "K × Y changes in a head's outputs, or None if there are too many concepts to try."
     head = readout.head(model)
-    absent, present = readout.levels[model]
+    absent, present = readout.scaling.levels[model]
     if isinstance(head, LinearHead) and readout.task == "classification":
         return head.weight.T * (1 if head.threshold else (present - absent)[:, None])
     if len(absent) > MAX_TRIED:
@@ -53,7 +53,7 @@ def head_weights(readout: Readout) -> tuple[Array, Array] | None:
         if moves is None:
             return None
         moves = moves.astype(float)
-        for columns in readout.categories.values():
+        for columns in readout.schema.categories.values():
             moves[columns] -= moves[columns].mean(axis=0)
         is_relative = readout.task == "classification"
         weights.append(np.ptp(moves, axis=1) if is_relative else np.abs(moves).max(axis=1))

@@ -27,7 +27,7 @@ BLOCK = 256  # rows at a time, to save memory
 def permuted_scores(readout: Readout, model: int, orders: Array) -> Array:
     "A model's scores, with each example's in its own order. `orders` numbers the N × K cells."
     scores = readout.probs[model]
-    absent, present = readout.levels[model].astype(scores.dtype)
+    absent, present = readout.scaling.levels[model].astype(scores.dtype)
     span = np.where(present == absent, 1, present - absent)
     moved = np.empty_like(scores)
     for start in range(0, len(scores), BLOCK):

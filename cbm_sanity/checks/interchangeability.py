@@ -50,7 +50,7 @@ def _reordered(readout: Readout, head: int, inputs: Array, orders: Array) -> Ite
     draws = progress(orders, desc=f"Permuting concepts, head {head}")
     if readout.scale == "probability":
         return (inputs.take(order, axis=1) for order in draws)
-    absent, present = readout.levels[head]
+    absent, present = readout.scaling.levels[head]
     span = np.where(present == absent, 1, present - absent)
     shares = (inputs - absent) / span
     return (absent + span * shares.take(order, axis=1) for order in draws)

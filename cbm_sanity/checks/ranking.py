@@ -86,12 +86,15 @@ def _above_cuts(column: int, grades: Array) -> list[Question]:
 
 def questions(readout: Readout, truth: Array) -> Iterator[tuple[str, list[Question]]]:
     "Each concept's name and its questions, for N × K annotations."
-    leaders = {columns[0]: name for name, columns in readout.categories.items()}
-    members = {k for columns in readout.categories.values() for k in columns}
+    leaders = {columns[0]: name for name, columns in readout.schema.categories.items()}
+    members = {k for columns in readout.schema.categories.values() for k in columns}
     graded = set(readout.graded)
     for k, name in enumerate(readout.concept_names):
         if k in leaders:
-            yield leaders[k], [Question(j, truth[:, j]) for j in readout.categories[leaders[k]]]
+            yield (
+                leaders[k],
+                [Question(j, truth[:, j]) for j in readout.schema.categories[leaders[k]]],
+            )
         elif name in graded:
             yield name, _above_cuts(k, truth[:, k])
         elif k not in members:
@@ -100,5 +103,5 @@ def questions(readout: Readout, truth: Array) -> Iterator[tuple[str, list[Questi
 
 def ranked_scores(readout: Readout, model: int) -> Array:
     "A model's scores for ranking. A category's logits mean nothing until after their softmax."
-    is_softmax = readout.scale == "logit" and bool(readout.categories)
+    is_softmax = readout.scale == "logit" and bool(readout.schema.categories)
     return readout.probabilities[model] if is_softmax else readout.probs[model]

@@ -48,7 +48,7 @@ def _group_item(members: Sequence[str], readout: Readout) -> Item:
         name, choices = stems[0], values
     else:
         name, choices = " / ".join(members), list(members)
-    if columns not in readout.categories.values():
+    if columns not in readout.schema.categories.values():
         choices.append("none of these")
     return Item(name, columns, tuple(choices))
 

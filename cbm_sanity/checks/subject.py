@@ -85,6 +85,6 @@ class Subject:
         if not np.any(rates):
             return [readout.predict(model, scores)]
         opposite = readout.corrected(model, 1.0 - readout.decisions(model))
-        chances = np.where(np.isnan(readout.yes_or_no), 0, rates)
+        chances = np.where(np.isnan(readout.schema.yes_or_no(readout.concepts)), 0, rates)
         turns = (rng.random(chances.shape) < chances for _ in range(n_draws))
         return [readout.predict(model, np.where(turn, opposite, scores)) for turn in turns]

@@ -105,7 +105,7 @@ def swap_test(readout: Readout) -> SwapResult:
     >>> result.matched, result.swapped
     (1.0, 0.0)
     """
-    models, concepts = range(len(readout.probs)), readout.yes_or_no
+    models, concepts = range(len(readout.probs)), readout.schema.yes_or_no(readout.concepts)
     if len(models) < 2:
         raise ValueError("The swap test needs at least two models. Train another seed.")
     return SwapResult(

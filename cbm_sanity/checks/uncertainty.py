@@ -40,11 +40,11 @@ def concept_entropies(readout: Readout, rows: slice) -> tuple[Array, Array]:
     "The aleatoric and the epistemic uncertainty of each whole concept, for some examples."
     probs = readout.probabilities[:, rows]
     aleatoric, epistemic = symbol_entropies(probs)
-    for columns in readout.categories.values():
+    for columns in readout.schema.categories.values():
         members = probs[:, :, columns].astype(float) + 1e-30  # all may be 0
         ambiguity, disagreement = split_entropy(members / members.sum(axis=2, keepdims=True))
         aleatoric[:, columns], epistemic[:, columns] = ambiguity[:, None], disagreement[:, None]
-    return readout.by_concept(aleatoric), readout.by_concept(epistemic)
+    return readout.schema.by_concept(aleatoric), readout.schema.by_concept(epistemic)
 
 # %% ../../nbs/07_uncertainty.ipynb #de74b6f6
 def label_beliefs(readout: Readout, head: int, probs: Array, rows: slice) -> Array:
@@ -54,8 +54,8 @@ def label_beliefs(readout: Readout, head: int, probs: Array, rows: slice) -> Arr
 # %% ../../nbs/07_uncertainty.ipynb #b6cd4213
 def frozen_epistemic(readout: Readout, head: int, probs: Array, rows: slice) -> Array:
     "The label's epistemic uncertainty (n × K) with each concept frozen in turn, for any head."
-    epistemic = np.empty((probs.shape[1], len(readout.whole_concepts)))
-    for k, columns in enumerate(readout.whole_concepts.values()):
+    epistemic = np.empty((probs.shape[1], len(readout.schema.whole_concepts)))
+    for k, columns in enumerate(readout.schema.whole_concepts.values()):
         frozen = probs.copy()
         frozen[:, :, columns] = probs[:, :, columns].mean(axis=0)
         _, epistemic[:, k] = split_entropy(label_beliefs(readout, head, frozen, rows))
@@ -87,7 +87,7 @@ _MAX_LOGIT_SHIFT = 50
 def _frozen(readout: Readout, head: int, rows: slice) -> Array:
     "`frozen_epistemic`, by the fast path where that is safe."
     probs, linear = readout.probs[:, rows], readout.linear_head(head)
-    if linear is not None and not readout.categories:
+    if linear is not None and not readout.schema.categories:
         largest_shift = np.ptp(linear.weight, axis=0).max() * max(np.ptp(probs), 1)
         if largest_shift < _MAX_LOGIT_SHIFT:
             return frozen_epistemic_linear(linear, probs)
@@ -108,7 +108,7 @@ def _decompose_block(readout: Readout, head: int, rows: slice) -> dict[str, Arra
     beliefs = label_beliefs(readout, head, probs, rows)
     label_aleatoric, label_epistemic = split_entropy(beliefs)
     attribution = label_epistemic[:, None] - _frozen(readout, head, rows)
-    is_disputed = readout.by_concept(np.ptp(probs, axis=0) > 0)
+    is_disputed = readout.schema.by_concept(np.ptp(probs, axis=0) > 0)
     return {
         "symbol_aleatoric": symbol_aleatoric,
         "symbol_epistemic": symbol_epistemic,
@@ -148,8 +148,8 @@ def decompose_uncertainty(readout: Readout, *, head: int | str = 0) -> Uncertain
     >>> (result.attribution > 0.01).tolist()
     [[True, False]]
     """
-    readout.require_classes("Splitting the uncertainty")
-    readout.require_probabilities("Splitting the uncertainty")
+    readout.target.require_classes("Splitting the uncertainty")
+    readout.scaling.require_probabilities("Splitting the uncertainty")
     if len(readout.probs) < 2:
         raise ValueError("Epistemic uncertainty needs at least two models. Train another seed.")
     head = position("head", head, readout.model_names)
@@ -170,7 +170,7 @@ class UncertaintyResult(Result):
     """The uncertainty of N examples' K concepts and of their labels, in nats.
 
     `decompose_uncertainty` returns it, and `rank_examples`, `explain_example` and `explorer` take
-    it. A categorical concept has one of the K columns, as in `readout.whole_concepts`.
+    it. A categorical concept has one of the K columns, as in `readout.schema.whole_concepts`.
 
     Attributes
     ----------
@@ -251,7 +251,7 @@ class UncertaintyResult(Result):
         "One row per `concept`, with its uncertainties and `attribution` as means over examples."
         names = ("symbol_total", "symbol_aleatoric", "symbol_epistemic", "attribution")
         means = {name: getattr(self, name).mean(axis=0) for name in names}
-        return pd.DataFrame({"concept": list(self.readout.whole_concepts)} | means)
+        return pd.DataFrame({"concept": list(self.readout.schema.whole_concepts)} | means)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -268,7 +268,7 @@ class UncertaintyResult(Result):
     @property
     def sentence(self) -> str:
         "The label's mean epistemic uncertainty, and the concept most to blame, in words."
-        worst = list(self.readout.whole_concepts)[self.attribution.mean(axis=0).argmax()]
+        worst = list(self.readout.schema.whole_concepts)[self.attribution.mean(axis=0).argmax()]
         blame = f" Freezing {worst} lowers it most." if self.label_epistemic.max() > 1e-6 else ""
         return (
             f"Disagreement among the detectors adds {self.label_epistemic.mean():.3f} nats to the "

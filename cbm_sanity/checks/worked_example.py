@@ -62,7 +62,7 @@ def rank_examples(uncertainty: UncertaintyResult) -> pd.DataFrame:
     classes = np.array(readout.class_names)
     columns = {
         "example": np.arange(len(scores)),
-        "concept": np.array(list(readout.whole_concepts))[scores.argmax(axis=1)],
+        "concept": np.array(list(readout.schema.whole_concepts))[scores.argmax(axis=1)],
         "score": scores.max(axis=1),
         "true": classes[readout.labels],
         "predicted": classes[uncertainty.predictions],
@@ -117,12 +117,12 @@ def explain_example(
     if concept is None:
         concept = int(contest(uncertainty, example).argmax())
     elif concept in readout.concept_names:  # a member stands for its categorical concept
-        concept = int(readout.owners[readout.concept_names.index(concept)])
+        concept = int(readout.schema.owners[readout.concept_names.index(concept)])
     row = slice(example, example + 1)
     return WorkedExample(
         uncertainty,
         example=int(example),
-        concept=position("concept", concept, list(readout.whole_concepts)),
+        concept=position("concept", concept, list(readout.schema.whole_concepts)),
         beliefs=label_beliefs(readout, uncertainty.head, readout.probs[:, row], row)[:, 0],
         shown=None if inputs is None else _showable(inputs[example]),
     )
@@ -175,7 +175,9 @@ class WorkedExample(Result):
         "For each whole concept, the column of the scores on which the detectors differ most."
         readout = self.uncertainty.readout
         spread = np.ptp(readout.probabilities[:, self.example], axis=0)
-        return [members[spread[members].argmax()] for members in readout.whole_concepts.values()]
+        return [
+            members[spread[members].argmax()] for members in readout.schema.whole_concepts.values()
+        ]
 
     @property
     def table(self) -> pd.DataFrame:

@@ -12,8 +12,8 @@ import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
 # %% auto #0
-__all__ = ['Array', 'present', 'to_array', 'to_numbers', 'read_only', 'check_annotations', 'check_labels', 'check_ids',
-           'distinct_rows', 'mean_filled']
+__all__ = ['Array', 'present', 'to_array', 'is_half_precision', 'to_numbers', 'read_only', 'check_annotations', 'check_labels',
+           'check_ids', 'distinct_rows', 'mean_filled']
 
 # %% ../../nbs/common/arrays.ipynb #999bc1cf
 Array: TypeAlias = NDArray[Any]
@@ -31,9 +31,17 @@ def to_array(values: Any) -> Array:
         if "bfloat16" in str(tensor.dtype):
             tensor = tensor.float()
         return tensor.numpy()
-    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
+    if np.ma.is_masked(values):
+        return np.where(values.mask, np.nan if values.dtype.kind in "biuf" else None, values.data)  # type: ignore[arg-type]
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "__array__"):
         values = [to_array(value) for value in values]
     return np.asarray(values)
+
+# %% ../../nbs/common/arrays.ipynb #06b44214
+def is_half_precision(values: Array) -> bool:
+    "Whether floats could have come from `float16` or `bfloat16`."
+    digits, _ = np.frexp(values[np.isfinite(values)].astype(float))
+    return not (digits * 2**11 % 1).any()
 
 # %% ../../nbs/common/arrays.ipynb #dcfaa0ba
 def to_numbers(values: Any, name: str) -> Array:

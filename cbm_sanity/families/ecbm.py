@@ -14,7 +14,7 @@ from ..models.cbm import Model
 from ..models.phases import Batch, Phase
 from ..models.recipe import ResolvedRecipe
 from ..models.regimes import concept_loss, true_concepts
-from ..readout.bound_heads import EnergyHead
+from ..readout.heads import EnergyHead
 
 # %% auto #0
 __all__ = ['N_RIVALS', 'FLIP_RATE', 'ECBM_FAMILY', 'ECBM']

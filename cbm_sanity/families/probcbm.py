@@ -14,7 +14,7 @@ from ..models.cbm import Model
 from ..models.phases import Batch, Phase
 from ..models.recipe import ResolvedRecipe
 from ..models.regimes import concept_loss
-from ..readout.bound_heads import AnchorHead
+from ..readout.heads import AnchorHead
 
 # %% auto #0
 __all__ = ['DIVERGENCE_WEIGHT', 'PROBCBM_FAMILY', 'anchor_margin', 'ProbCBM']

@@ -47,7 +47,7 @@ def _read_constraint(readout: Readout, name: str, given: Constraint) -> tuple[in
     label, sign = given if isinstance(given, tuple | list) else (1, given)
     check_choice(f"sign for {name},", sign, (1, -1))
     k = position("concept", name, readout.concept_names)
-    if any(k in columns for columns in readout.categories.values()):
+    if any(k in columns for columns in readout.schema.categories.values()):
         warnings.warn(
             f"{name} is part of a categorical concept, whose other members can make up for "
             "its weight. Give those the opposite sign too.",
@@ -205,7 +205,7 @@ class AlignmentResult(Result):
 # %% ../../nbs/interventions/alignment.ipynb #2ba8b97d
 def _lines(readout: Readout, model: int, annotations: Array) -> tuple[Array, Array]:
     "For each concept, the intercept and the slope from an annotation to a model's score."
-    intercepts, present = readout.levels[model].astype(float)
+    intercepts, present = readout.scaling.levels[model].astype(float)
     slopes = present - intercepts
     for k in map(readout.concept_names.index, readout.graded):
         if isinstance(readout.corrections, str):
@@ -258,7 +258,7 @@ def align(readout: Readout, constraints: Constraints, *, training: Any) -> Align
     >>> align(readout, {"concept_0": +1}, training=readout).sentence  # against the data
     'Alignment takes accuracy from 75.0% to 50.0%.'
     """
-    readout.require_classes("Alignment")
+    readout.target.require_classes("Alignment")
     readout.head(0)  # refuses a readout without heads
     for names in ("concept_names", "class_names"):
         if getattr(training, names) != getattr(readout, names):

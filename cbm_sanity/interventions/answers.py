@@ -56,7 +56,7 @@ def _wrong_answers(readout: Readout, rng: np.random.Generator) -> Array:
     "A wrong answer for every annotation."
     truth = readout.concepts
     wrong = 1 - truth
-    for columns in readout.categories.values():
+    for columns in readout.schema.categories.values():
         members, width = truth[:, columns], len(columns)
         right = (members == 1).argmax(axis=1)
         other = (right + rng.integers(1, width, len(truth))) % width
@@ -117,8 +117,10 @@ class Expert:
             N × K answers, with NaN where an annotation is missing.
         """
         rng = np.random.default_rng([self.seed, 4])  # a stream apart from the strategy's
-        is_right = rng.random((len(mask), len(readout.whole_concepts))) < self.accuracy
-        return np.where(is_right[:, readout.owners], readout.concepts, _wrong_answers(readout, rng))
+        is_right = rng.random((len(mask), len(readout.schema.whole_concepts))) < self.accuracy
+        return np.where(
+            is_right[:, readout.schema.owners], readout.concepts, _wrong_answers(readout, rng)
+        )
 
 # %% ../../nbs/interventions/answers.ipynb #16eeae30
 def read_answers(readout: Readout, given: ArrayLike, mask: Array) -> Array:
@@ -129,7 +131,7 @@ def read_answers(readout: Readout, given: ArrayLike, mask: Array) -> Array:
     is_grade = np.isin(readout.concept_names, readout.graded) & np.isfinite(answers)
     check_annotations(np.where(is_grade, 0, answers))
     answers[~mask] = np.nan
-    for columns in readout.categories.values():
+    for columns in readout.schema.categories.values():
         members = answers[:, columns]
         is_whole = (members == 1).any(axis=1) | (members == 0).all(axis=1)
         answers[:, columns] = np.where(is_whole[:, None], members == 1, np.nan)

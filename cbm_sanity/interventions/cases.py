@@ -190,8 +190,8 @@ class Cases:
     def uncertainty(self) -> Array:
         "The doubts as N × K, where a category's members share one. Graded concepts refuse."
         if self.readout.graded:
-            self.readout.require_probabilities("Asking about the most uncertain concepts")
-        return self.doubts[:, self.readout.owners]
+            self.readout.scaling.require_probabilities("Asking about the most uncertain concepts")
+        return self.doubts[:, self.readout.schema.owners]
 
     def beliefs(self, probs: Array, rows: Array | slice | None = None) -> Array:
         """What the head would believe, given other concept scores.
@@ -232,7 +232,7 @@ class Cases:
         Array
             N × K booleans, fit to return from `Strategy.propose`.
         """
-        priority = self.readout.by_concept(priority)
+        priority = self.readout.schema.by_concept(priority)
         wanted = np.minimum((priority > -np.inf).sum(axis=1), self.budget.k)
         granted = _granted(wanted, urgency, self.budget)
         if whole:
@@ -240,4 +240,4 @@ class Cases:
         best_first = np.argsort(-priority, axis=1, kind="stable")
         ranks = np.argsort(best_first, axis=1)
         chosen = ranks < granted[:, None]
-        return chosen[:, self.readout.owners]
+        return chosen[:, self.readout.schema.owners]

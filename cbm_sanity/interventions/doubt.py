@@ -21,7 +21,7 @@ def presence(readout: Readout, model: int) -> Array:
     "How surely a model has each concept as present (N × K), from 0 to 1."
     if readout.scale != "score":
         return readout.probabilities[model]
-    scores, cuts = readout.probs[model], readout.cuts[model]
+    scores, cuts = readout.probs[model], readout.scaling.cuts[model]
     absent, present = quantile_levels(scores, readout.concepts)
     is_above = scores > cuts
     reach = np.where(is_above, present - cuts, cuts - absent)
@@ -33,12 +33,12 @@ def concept_doubts(readout: Readout, model: int) -> Array:
     "For each example and whole concept, the chance that the model is wrong about it."
     chances = presence(readout, model)
     doubts = np.minimum(chances, 1 - chances.astype(float))
-    for columns in readout.categories.values():
+    for columns in readout.schema.categories.values():
         members = chances[:, columns].astype(float)
         top = members.max(axis=1) / np.maximum(members.sum(axis=1), 1)
         doubts[:, columns] = 1 - top[:, None]
     doubts[:, np.isin(readout.concept_names, readout.graded)] = 0.5
-    return readout.by_concept(doubts)
+    return readout.schema.by_concept(doubts)
 
 # %% ../../nbs/interventions/doubt.ipynb #e2e33b93
 class Alternatives(NamedTuple):
@@ -58,10 +58,12 @@ def _top_two_exchanged(values: Array, margins: Array) -> Array:
 def mirrored(readout: Readout, model: int) -> Alternatives:
     "The model's scores, and their mirror images."
     scores = readout.probs[model]
-    other = (2 * readout.cuts[model]).astype(scores.dtype) - scores
-    for columns in readout.categories.values():
-        margins = readout.margins(model, columns)
-        moves = (_top_two_exchanged(margins, margins) - margins) * readout.spreads[model, columns]
+    other = (2 * readout.scaling.cuts[model]).astype(scores.dtype) - scores
+    for columns in readout.schema.categories.values():
+        margins = readout.scaling.margins(model, columns)
+        moves = (_top_two_exchanged(margins, margins) - margins) * readout.scaling.spreads[
+            model, columns
+        ]
         other[:, columns] = scores[:, columns] + moves
     for k in map(readout.concept_names.index, readout.graded):
         grades = scores[:, k]
@@ -73,10 +75,10 @@ def flipped(readout: Readout, model: int) -> Alternatives:
     "The model's decisions and their opposites, on its own scale."
     scores, decisions = readout.probs[model], readout.decisions(model)
     opposites = ~decisions
-    for columns in readout.categories.values():
-        margins = readout.margins(model, columns)
+    for columns in readout.schema.categories.values():
+        margins = readout.scaling.margins(model, columns)
         opposites[:, columns] = _top_two_exchanged(decisions[:, columns], margins)
-    absent, present = readout.levels[model].astype(scores.dtype)
+    absent, present = readout.scaling.levels[model].astype(scores.dtype)
     is_graded, moved = np.isin(readout.concept_names, readout.graded), mirrored(readout, model)
     held = np.where(is_graded, moved.held, np.where(decisions, present, absent))
     other = np.where(is_graded, moved.other, np.where(opposites, present, absent))

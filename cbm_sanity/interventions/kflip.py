@@ -70,7 +70,7 @@ def _outputs(
     cases: Cases, values: Alternatives, rows: Array, candidates: Array, members: Array
 ) -> Iterator[Array]:
     "For each subset in `members`, the head's outputs with those candidates of each row flipped."
-    concepts = cases.readout.whole_concepts.values()
+    concepts = cases.readout.schema.whole_concepts.values()
     width = max(map(len, concepts))
     columns = np.array([np.resize(own, width) for own in concepts])  # the narrower ones repeat
     held, other, places = values.held[rows], values.other[rows], np.arange(len(rows))[:, None]
@@ -88,7 +88,7 @@ def _distinct(
     readout = cases.readout
     # A head that reads more than the concepts may tell any two rows apart.
     identity = rows if readout.reads_more(cases.model) else np.zeros_like(rows)
-    runners_up = [values.other[rows][:, columns] for columns in readout.categories.values()]
+    runners_up = [values.other[rows][:, columns] for columns in readout.schema.categories.values()]
     return distinct_rows(np.column_stack([identity, values.held[rows], candidates, *runners_up]))
 
 # %% ../../nbs/interventions/kflip.ipynb #dda4df4e
@@ -120,7 +120,7 @@ def _n_subsets(n: int, k: int) -> int:
 
 def _n_candidates(cases: Cases) -> int:
     "How many of each example's concepts are searched."
-    k, total = cases.budget.k, len(cases.readout.whole_concepts)
+    k, total = cases.budget.k, len(cases.readout.schema.whole_concepts)
     if _n_subsets(total, k) <= MAX_SUBSETS:
         return total
     n = max(n for n in range(min(total, 32)) if _n_subsets(n, k) <= PRUNED_SUBSETS)
@@ -154,7 +154,7 @@ def _search(cases: Cases, scorer: _Scorer, exact: bool) -> Array:
     if exact:  # a pruned search may have fewer than k candidates
         np.put_along_axis(mask, by_doubt[:, n : cases.budget.k], True, axis=1)
     mask &= (best >= cases.score_threshold - _TIE)[:, None]
-    priority = np.where(mask, doubts, -np.inf)[:, cases.readout.owners]
+    priority = np.where(mask, doubts, -np.inf)[:, cases.readout.schema.owners]
     return cases.choose(priority, urgency=best, whole=True)
 
 # %% ../../nbs/interventions/kflip.ipynb #9fa5b189

@@ -23,7 +23,7 @@ __all__ = ['MAX_OUTCOMES', 'propagate']
 # %% ../../nbs/interventions/propagation.ipynb #143c6aba
 def _outcomes(readout: Readout) -> Array:
     "Which columns are present in each outcome (outcomes × K), the last concept changing fastest."
-    faces = [[None, *columns] for columns in readout.whole_concepts.values()]
+    faces = [[None, *columns] for columns in readout.schema.whole_concepts.values()]
     columns = range(len(readout.concept_names))
     return np.array([[k in outcome for k in columns] for outcome in itertools.product(*faces)])
 
@@ -31,7 +31,7 @@ def _outcomes(readout: Readout) -> Array:
 def _outcome_chances(readout: Readout, probs: Array) -> Array:
     "Each outcome's probability (n × outcomes)."
     chances = np.ones((len(probs), 1))
-    for columns in readout.whole_concepts.values():
+    for columns in readout.schema.whole_concepts.values():
         members = probs[:, columns].astype(float)
         none_of_them = np.maximum(1 - members.sum(axis=1), 0)
         faces = np.column_stack([none_of_them, members])
@@ -60,7 +60,7 @@ def _drawn(readout: Readout, probs: Array, rng: np.random.Generator) -> Array:
     "Which columns are present in one draw for each example."
     uniform = rng.random(probs.shape)
     is_present = uniform < probs
-    for columns in readout.categories.values():
+    for columns in readout.schema.categories.values():
         face = (probs[:, columns].cumsum(axis=1) <= uniform[:, columns[:1]]).sum(axis=1)
         is_present[:, columns] = face[:, None] == np.arange(len(columns))
     return is_present
@@ -75,7 +75,7 @@ def _concept_probabilities(readout: Readout, model: int, given: Array | None) ->
     probs = source.astype(np.result_type(source, 1.0))
     if probs.shape != readout.concepts.shape or not ((probs >= 0) & (probs <= 1)).all():
         raise ValueError(f"probs must be probabilities of shape {readout.concepts.shape}.")
-    for columns in readout.categories.values():
+    for columns in readout.schema.categories.values():
         probs[:, columns] /= np.maximum(probs[:, columns].sum(axis=1, keepdims=True), 1)
     return probs
 
@@ -122,11 +122,11 @@ def propagate(
     [[0.28, 0.72], [0.7, 0.3]]
     """
     check_count("n_draws", n_draws, 1, 10**6)
-    readout.require_probabilities("Propagation")
+    readout.scaling.require_probabilities("Propagation")
     index, rng = position("model", model, readout.model_names), np.random.default_rng(seed)
     probs = _concept_probabilities(readout, index, probs)
-    absent, present = readout.levels[index].astype(probs.dtype)
-    n_outcomes = math.prod(len(columns) + 1 for columns in readout.whole_concepts.values())
+    absent, present = readout.scaling.levels[index].astype(probs.dtype)
+    n_outcomes = math.prod(len(columns) + 1 for columns in readout.schema.whole_concepts.values())
 
     def beliefs(rows: slice, is_present: Array) -> Array:
         scores = absent + (present - absent) * is_present

@@ -120,8 +120,8 @@ class InterventionResult(Result):
             "accuracy": self.accuracy_after,
             "delta_accuracy": self.accuracy_after - self.accuracy_before,
             "examples_asked": float(self.mask.any(axis=1).mean()),
-            "asked": int(self.readout.by_concept(self.mask).sum()),
-            "unanswered": int(self.readout.by_concept(self.mask & ~self.answered).sum()),
+            "asked": int(self.readout.schema.by_concept(self.mask).sum()),
+            "unanswered": int(self.readout.schema.by_concept(self.mask & ~self.answered).sum()),
         }
 
     @property
@@ -132,8 +132,10 @@ class InterventionResult(Result):
         is_graded = np.isin(readout.concept_names, readout.graded)
         changed = np.where(is_graded, self.concepts_after != self.concepts_before, is_overruled)
         counts = {"asked": self.mask, "answered": self.answered, "changed": changed}
-        sums = {name: readout.by_concept(values).sum(axis=0) for name, values in counts.items()}
-        return pd.DataFrame({"concept": list(readout.whole_concepts)} | sums)
+        sums = {
+            name: readout.schema.by_concept(values).sum(axis=0) for name, values in counts.items()
+        }
+        return pd.DataFrame({"concept": list(readout.schema.whole_concepts)} | sums)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -215,11 +217,11 @@ def _proposal(strategy: Strategy, cases: Cases) -> Array:
         raise ValueError(
             f"propose() must return {shape} booleans, not {mask.shape} of {mask.dtype}."
         )
-    asked = cases.readout.by_concept(mask)
+    asked = cases.readout.schema.by_concept(mask)
     cases.budget.check(asked)
     for note in cases.notes:
         warnings.warn(note, stacklevel=3)
-    return asked[:, cases.readout.owners]
+    return asked[:, cases.readout.schema.owners]
 
 # %% ../../nbs/interventions/runner.ipynb #03d99e3a
 def intervene(
@@ -291,7 +293,7 @@ def intervene(
     index, rng = position("model", model, readout.model_names), np.random.default_rng(seed)
 
     def cases_of(source: Readout) -> Cases:
-        shape = len(source.labels), len(source.whole_concepts)
+        shape = len(source.labels), len(source.schema.whole_concepts)
         budget = Budget.of(shape, k, concept_budget, instance_budget)
         return Cases(source, index, budget, threshold, rng)
 
@@ -367,7 +369,7 @@ def intervention_curve(
     1       1      1.00      1
     2       2      1.00      1
     """
-    n_concepts = len(readout.whole_concepts)
+    n_concepts = len(readout.schema.whole_concepts)
     numbers = sorted({n_concepts if k == "max" else int(k) for k in [0, *read_budgets(budgets)]})
     points = [(name, k) for name in readout.model_names for k in numbers]
     rows = [

@@ -290,8 +290,8 @@ def selective_classification(
     >>> selective_classification(readout, validation=readout, k=1).figures
     {'selective_accuracy': 1.0, 'coverage': 1.0, 'net_work': 0.75}
     """
-    readout.require_classes("Selective classification")
-    readout.require_probabilities("Selective classification")
+    readout.target.require_classes("Selective classification")
+    readout.scaling.require_probabilities("Selective classification")
     check_validation(readout, validation)
     beliefs = propagate(readout, model=model, seed=seed)
     val_beliefs = propagate(validation, model=model, seed=seed)
@@ -308,5 +308,8 @@ def selective_classification(
         probs = np.where(np.isnan(checks.answers), own, checks.answers)
         again = propagate(readout, model=model, probs=probs, seed=seed)
         beliefs = np.where(checks.answered.any(axis=1, keepdims=True), again, beliefs)
-    n_checks, n_concepts = readout.by_concept(checks.mask).sum(axis=1), len(readout.whole_concepts)
+    n_checks, n_concepts = (
+        readout.schema.by_concept(checks.mask).sum(axis=1),
+        len(readout.schema.whole_concepts),
+    )
     return replace(unaided, beliefs=beliefs, n_checks=n_checks, n_concepts=n_concepts)

@@ -121,8 +121,10 @@ class Random(Strategy):
 
     def propose(self, cases: Cases) -> Array:
         n_examples, readout = len(cases.probs), cases.readout
-        priority = cases.rng.random((n_examples, len(readout.whole_concepts)))
-        return cases.choose(priority[:, readout.owners], urgency=cases.rng.random(n_examples))
+        priority = cases.rng.random((n_examples, len(readout.schema.whole_concepts)))
+        return cases.choose(
+            priority[:, readout.schema.owners], urgency=cases.rng.random(n_examples)
+        )
 
 # %% ../../nbs/interventions/strategies.ipynb #46da1fb5
 def _benefits(readout: Readout, model: int) -> Array:
@@ -133,15 +135,15 @@ def _benefits(readout: Readout, model: int) -> Array:
         return readout.target.merit(readout.logits(model, concepts), readout.labels)
 
     merits = [
-        merit(np.where(readout.owners == j, truth, scores))
-        for j in range(len(readout.whole_concepts))
+        merit(np.where(readout.schema.owners == j, truth, scores))
+        for j in range(len(readout.schema.whole_concepts))
     ]
     return np.column_stack(merits) - merit(scores)[:, None]
 
 # %% ../../nbs/interventions/strategies.ipynb #90c01a72
 def _learn_order(readout: Readout, model: int) -> list[str]:
     "The names of the whole concepts, the most helpful first."
-    names, benefits = list(readout.whole_concepts), _benefits(readout, model)
+    names, benefits = list(readout.schema.whole_concepts), _benefits(readout, model)
     predictions = readout.predict(model, readout.probs[model])
     is_wrong = readout.target.differs(predictions, readout.labels)
     is_helped = is_wrong & (benefits.max(axis=1) > 1e-9)
@@ -194,7 +196,7 @@ class Ordered(Strategy):
             raise ValueError("Ordered learns its order. Pass validation=, or Ordered(order=names).")
         priority = np.full(cases.probs.shape, -np.inf)
         columns = {name: [k] for k, name in enumerate(cases.readout.concept_names)}
-        columns |= cases.readout.categories
+        columns |= cases.readout.schema.categories
         for place, name in enumerate(check_names("ordered concept", names, len(names))):
             check_choice("concept", name, columns)
             priority[:, columns[name]] = -place
@@ -231,8 +233,8 @@ class Safeguards(Strategy):
 
     def propose(self, cases: Cases) -> Array:
         check_number("abstention_threshold", self.abstention_threshold, 0, 1)
-        cases.readout.require_classes("The safeguards strategy")
-        cases.readout.require_probabilities("The safeguards strategy")
+        cases.readout.target.require_classes("The safeguards strategy")
+        cases.readout.scaling.require_probabilities("The safeguards strategy")
         seed = int(cases.rng.integers(2**32))
         confidence = propagate(cases.readout, model=cases.model, seed=seed).max(axis=1)
         abstains = confidence <= 1 - self.abstention_threshold

@@ -5,18 +5,21 @@
 # %% ../../nbs/readout/binding.ipynb #521448f8
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, logit
 
-from ..common.arrays import Array, to_array
-from ..common.errors import is_out_of_memory
+from ..common.arrays import Array, present, to_array
+from ..common.errors import is_out_of_memory, listing
 from .heads import BoundHead, Head, LinearHead
 from .tasks import Task
 
 # %% auto #0
-__all__ = ['WithContext', 'OnAllRows', 'Binding', 'bind']
+__all__ = ['WithContext', 'OnAllRows', 'Binding', 'bind', 'n_disputed', 'check_predictions']
 
 # %% ../../nbs/readout/binding.ipynb #75eb7582
 @dataclass(frozen=True, eq=False)
@@ -170,3 +173,61 @@ def bind(
     if not np.isfinite(logits.max(axis=1)).all():
         raise ValueError(f"Head {index} returns NaN or infinite logits. Check its weights.")
     return binding, logits.shape[1]
+
+# %% ../../nbs/readout/binding.ipynb #c46eca3b
+def n_disputed(task: Task, outputs: Array, predictions: Array) -> int:
+    "For how many examples the outputs give other predictions, beyond rounding."
+    gaps = task.gaps(outputs, predictions)
+    if gaps.max() < 0.1 and (gaps > 0).sum() <= max(1, gaps.size / 50):
+        return 0
+    return int((gaps > 0).reshape(len(gaps), -1).any(axis=1).sum())
+
+# %% ../../nbs/readout/binding.ipynb #6fbd5086
+def _other_scores(scores: Array) -> dict[str, Array]:
+    "What else a model may hand its head, by the remedy for it."
+    cut = "cut the scores at {} inside the head"
+    if scores.min() < 0 or scores.max() > 1:
+        return {"pass the scores' sigmoid": expit(scores), cut.format(0): (scores > 0) * 1.0}
+    logits = logit(scores.astype(float).clip(1e-9, 1 - 1e-9))
+    return {"pass the logits, with scale='logit'": logits, cut.format(0.5): present(scores) * 1.0}
+
+
+def _remedy(binding: Binding, scores: Array, predictions: Array, names: Sequence[str]) -> str:
+    task = binding.task
+    for remedy, other in _other_scores(scores).items():
+        with np.errstate(all="ignore"), suppress(ValueError):  # the head may refuse such scores
+            if not n_disputed(task, binding(other), predictions):
+                return f"It agrees if you {remedy}."
+    own = task.predict(binding(scores))
+    if task.has_classes:
+        pairs = np.unique(np.column_stack([own, predictions]), axis=0)
+        if len(pairs) == len(set(own)) == len(set(predictions)) > 1:
+            moved = [f"output {a} is {names[b]}" for a, b in pairs if a != b]
+            return (
+                f"The classes are in another order: {listing(moved, limit=4)}. "
+                "Give class_names and labels in the order of the head's outputs."
+            )
+    if np.allclose(np.sort(own, axis=0), np.sort(predictions, axis=0), rtol=1e-3, atol=1e-4):
+        return "They are the same predictions in another order. Pass the rows in one order."
+    return (
+        "Check that it is this model's head, that it gets the concepts in its own order, and "
+        "that whatever else it reads is passed as context."
+    )
+
+# %% ../../nbs/readout/binding.ipynb #9c53da1d
+def check_predictions(
+    binding: Binding, index: int, scores: Array, predictions: Array, names: Sequence[str]
+) -> None:
+    "Refuse a head that does not give its model's own predictions."
+    task, outputs = binding.task, binding(scores)
+    is_unknown = task.has_classes and predictions.max() >= len(names)
+    if is_unknown or predictions.shape != task.predict(outputs).shape:
+        raise ValueError(
+            f"predictions does not fit the {len(names)} outputs of head {index}. "
+            "Pass them in the form of labels."
+        )
+    if count := n_disputed(task, outputs, predictions):
+        raise ValueError(
+            f"Head {index} differs from its model's predictions on {count:,} of {len(scores):,} "
+            f"examples. {_remedy(binding, scores, predictions, names)}"
+        )

@@ -8,13 +8,33 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import narwhals as nw
+import numpy as np
 import pandas as pd
 
-from ..common.arrays import Array
-from ..common.errors import listing
+from ..common.arrays import Array, mean_filled
+from ..common.errors import check_names, listing
 
 # %% auto #0
-__all__ = ['positions', 'spread_categories', 'matched_inputs']
+__all__ = ['as_pandas', 'positions', 'spread_categories', 'matched_inputs']
+
+# %% ../../nbs/readout/frames.ipynb #7373bf2c
+def _foreign(value: Any) -> Any:
+    "Another library's frame or series in narwhals' wrapper, or else `None`."
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return None
+    table = nw.from_native(value, pass_through=True, allow_series=True)
+    return table if isinstance(table, nw.DataFrame | nw.LazyFrame | nw.Series) else None
+
+
+def as_pandas(value: Any) -> Any:
+    "Any library's frame or series as pandas', also in a list. Anything else stays as it is."
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        return [item if isinstance(item, list | tuple) else as_pandas(item) for item in value]
+    table = _foreign(value)
+    if table is None:
+        return value
+    return (table.collect() if isinstance(table, nw.LazyFrame) else table).to_pandas()
 
 # %% ../../nbs/readout/frames.ipynb #1f0df257
 def _merely_counts(labels: pd.Index) -> bool:
@@ -91,17 +111,41 @@ def _in_order(table: Any, rows: pd.Index | None, name: str) -> Any:
     return table.iloc[positions(table.index, rows, f"rows of {name} and the other inputs")]
 
 # %% ../../nbs/readout/frames.ipynb #18cf02e3
-_RENUMBERED = (
-    "The tables number their rows in different orders, and were matched by those numbers. To "
-    "match by position, pass arrays."
-)
+def _as_numbers(tables: list[pd.DataFrame | pd.Series]) -> Array:
+    "The first rows of some tables side by side, standardised. Text counts by its commonest values."
+    columns = []
+    for table in tables:
+        for _, column in pd.DataFrame(table).head(2000).items():
+            if pd.api.types.is_numeric_dtype(column):
+                columns.append(column.to_numpy(float, na_value=np.nan))
+            else:
+                columns += [column.isin([value]) for value in column.value_counts().index[:10]]
+    values = mean_filled(np.array(columns, float).T)
+    return (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-12)
 
 
-def _is_renumbered(tables: list[pd.DataFrame | pd.Series]) -> bool:
-    "Whether one table's rows merely count, and another has the same numbers in another order."
-    n_counting = sum(_merely_counts(table.index) for table in tables)
-    n_numbered = sum(set(table.index) == set(range(len(table))) for table in tables)
-    return 0 < n_counting < n_numbered
+def _check_row_numbers(tables: list[pd.DataFrame | pd.Series]) -> None:
+    "Refuse shuffled row numbers beside fresh ones, unless they evidently match the rows."
+    fresh = [table for table in tables if _merely_counts(table.index)]
+    numbered = [table for table in tables if table.index.dtype.kind in "iuf"]
+    shuffled = [
+        table
+        for table in numbered
+        if not _merely_counts(table.index) and _merely_counts(table.index.sort_values())
+    ]
+    if not fresh or not shuffled or len({len(table) for table in fresh + shuffled}) > 1:
+        return
+    known = _as_numbers(fresh)
+    by_position, by_number = (
+        np.abs(known.T @ _as_numbers(others)).max(initial=0) / len(known)
+        for others in (shuffled, [table.sort_index() for table in shuffled])
+    )
+    if by_number - by_position < 4 / np.sqrt(len(known)):
+        raise ValueError(
+            "One table's rows are numbered 0, 1, 2, … and another's in a shuffled order, and "
+            "their values do not show that the numbers match them. To match by position, call "
+            "reset_index(drop=True) on the shuffled table. To match by number, call sort_index()."
+        )
 
 # %% ../../nbs/readout/frames.ipynb #dca1c86f
 def _concept_order(scores: Any, annotations: Any, names: Any, fitted: Any) -> pd.Index | None:
@@ -163,8 +207,15 @@ def _matched_labels(labels: Any, names: Any) -> Any:
         return labels[list(names)]
     return labels
 
+
+def _matched_predictions(predictions: Any, rows: pd.Index | None, names: Any) -> Any:
+    if isinstance(predictions, list) and predictions and hasattr(predictions[0], "iloc"):
+        return [_matched_predictions(own, rows, names) for own in predictions]
+    return _matched_labels(_in_order(predictions, rows, "predictions"), names)
+
 # %% ../../nbs/readout/frames.ipynb #62aa549b
 _ANNOTATIONS = ("concepts", "example_concepts")
+_PER_EXAMPLE = (*_ANNOTATIONS, "labels", "groups")
 
 
 def _with_categories(given: Mapping[str, Any], scores: Any) -> dict[str, Any]:
@@ -200,39 +251,51 @@ def _names_from(
         found["example_names"] = rows
     return found
 
+# %% ../../nbs/readout/frames.ipynb #1701c1f0
+def _slice_columns(slices: Any) -> dict[Any, Any]:
+    if isinstance(slices, pd.Series):
+        return {slices.name or "slice": slices}
+    if isinstance(slices, pd.DataFrame):
+        check_names("slice", slices.columns, slices.shape[1])
+    elif not isinstance(slices, Mapping | None):
+        raise TypeError("slices must be a data frame, or name its columns: {'hospital': values}.")
+    return {} if slices is None else {name: as_pandas(column) for name, column in slices.items()}
+
 # %% ../../nbs/readout/frames.ipynb #c6058fee
 def _tables_among(models: list[Any], fields: Mapping[str, Any]) -> list[pd.DataFrame | pd.Series]:
     "The arguments that have an index of examples, the scores first."
-    others = [fields[name] for name in (*_ANNOTATIONS, "labels", "groups")]
-    contexts = fields["context"] if isinstance(fields["context"], list) else [fields["context"]]
-    everything = models + others + contexts
+    everything = [*models, *(fields[name] for name in _PER_EXAMPLE), *fields["slices"].values()]
+    for by_model in (fields["context"], fields["predictions"]):
+        everything += by_model if isinstance(by_model, list) else [by_model]
     return [table for table in everything if isinstance(table, pd.DataFrame | pd.Series)]
 
 # %% ../../nbs/readout/frames.ipynb #4ac891be
-def matched_inputs(given: Mapping[str, Any], heads: Sequence[Any]) -> dict[str, Any]:
+def matched_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
     "A readout's arguments, with all tables in one order of rows and of concepts."
-    probs = given["probs"]
+    given = {name: as_pandas(value) for name, value in arguments.items()}
+    given["slices"] = _slice_columns(given["slices"])
+    probs, heads = given["probs"], given["heads"]
     is_list = isinstance(probs, list | tuple) and any(isinstance(p, pd.DataFrame) for p in probs)
     models = list(probs) if is_list else [probs]
     fields = _with_categories(given, models[0])
 
     tables = _tables_among(models, fields)
+    _check_row_numbers(tables)
     rows = _row_order(tables)
     fitted = getattr(heads[0], "feature_names_in_", None) if heads else None
     columns = _concept_order(models[0], fields["concepts"], fields["concept_names"], fitted)
 
     models = [_with_columns(_in_order(p, rows, "probs"), columns, "probs") for p in models]
     fields["probs"] = models if is_list else models[0]
-    for name in (*_ANNOTATIONS, "labels", "groups"):
+    for name in _PER_EXAMPLE:
         fields[name] = _in_order(fields[name], rows, name)
-    for name in _ANNOTATIONS:
+    for name in (*_ANNOTATIONS, "corrections"):
         fields[name] = _with_columns(fields[name], columns, name)
+    fields["slices"] = {name: _in_order(s, rows, "slices") for name, s in given["slices"].items()}
     fields["labels"] = _matched_labels(fields["labels"], fields["class_names"])
+    fields["predictions"] = _matched_predictions(fields["predictions"], rows, fields["class_names"])
     fields["context"] = _matched_context(fields["context"], rows, heads)
 
-    fields["notes"] = list(fields["notes"])
-    if _is_renumbered(tables):
-        fields["notes"].append(_RENUMBERED)
     if heads and fitted is None and _is_reordered(models[0], given["concepts"]):
-        fields["notes"].append(_REORDERED)
+        fields["notes"] = [*fields["notes"], _REORDERED]
     return fields | _names_from(fields, rows, columns)

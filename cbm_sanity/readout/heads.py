@@ -16,7 +16,8 @@ from scipy import special
 from ..common.arrays import Array, present, read_only, to_array
 
 # %% auto #0
-__all__ = ['Head', 'Layer', 'ACTIVATIONS', 'LinearHead', 'BoundHead', 'widened', 'side_by_side', 'NetworkHead']
+__all__ = ['Head', 'Layer', 'ACTIVATIONS', 'BOUND_HEADS', 'LinearHead', 'BoundHead', 'widened', 'side_by_side', 'NetworkHead',
+           'EmbeddingHead', 'AnchorHead', 'EnergyHead']
 
 # %% ../../nbs/readout/heads.ipynb #4a8370ad
 Head: TypeAlias = Callable[[Array], Array]
@@ -245,3 +246,133 @@ class NetworkHead:
                 weight, bias = layer
                 values = values @ weight.T + bias
         return values
+
+# %% ../../nbs/readout/heads.ipynb #f86fe197
+@dataclass(frozen=True, eq=False)
+class EmbeddingHead(BoundHead):
+    "A linear layer on each concept's two embeddings, mixed by its probability."
+
+    base: Array  # N × Y logits with every concept absent
+    change: Array  # N × K × m, the present embedding less the absent one
+    weight: Array  # Y × Km
+
+    per_example = ("base", "change")
+
+    def __call__(self, probs: Array) -> Array:
+        mixed = self.change * probs.astype(self.change.dtype)[:, :, None]
+        return self.base + mixed.reshape(len(probs), -1) @ self.weight.T
+
+# %% ../../nbs/readout/heads.ipynb #9a375a01
+def _share_that_stays(probs: Array, own: Array) -> Array:
+    return np.where(probs > own, (1 - probs) / (1 - own), probs / own)
+
+# %% ../../nbs/readout/heads.ipynb #92140532
+@dataclass(frozen=True, eq=False)
+class AnchorHead(BoundHead):
+    "The mean class probabilities over sampled concept embeddings, as logarithms."
+
+    own: Array  # N × K, the model's own probabilities
+    mean: Array  # N × K × d
+    std: Array  # N × K × d
+    anchors: Array  # 2 × K × d: absent, present
+    noise: Array  # S × Kd
+    weight: Array  # H × Kd
+    class_anchors: Array  # Y × H, less the layer's bias
+    scale: Array
+
+    per_example = ("own", "mean", "std")
+
+    def _log_beliefs(self, points: Array) -> Array:
+        "The classes' log-probabilities, from the points' distances to their anchors."
+        squares = np.vecdot(points, points)[..., None] - 2 * points @ self.class_anchors.T
+        squares += np.vecdot(self.class_anchors, self.class_anchors)
+        logits = -self.scale * np.sqrt(np.maximum(squares, 1e-12))
+        return logits - special.logsumexp(logits, axis=-1, keepdims=True)
+
+    def __call__(self, probs: Array) -> Array:
+        n_examples, n_concepts = self.own.shape
+        own = self.own.clip(1e-6, 1 - 1e-6).astype(self.mean.dtype)
+        probs = probs.astype(self.mean.dtype)
+        stays = _share_that_stays(probs, own)[:, :, None]
+        side = (probs > own).astype(int)  # 0 for the absent anchor, 1 for the present one
+        anchors = self.anchors[side, np.arange(n_concepts)]
+        moved = anchors + stays * (self.mean - anchors)
+        centres = moved.reshape(n_examples, -1) @ self.weight.T
+        if not stays.any():
+            return self._log_beliefs(centres)
+        spread = (stays * self.std).reshape(n_examples, -1)
+        draws = (centres + spread @ (self.weight * noise).T for noise in self.noise)
+        beliefs = sum(np.exp(self._log_beliefs(points)) for points in draws) / len(self.noise)
+        return np.log(np.maximum(beliefs, 1e-30))
+
+# %% ../../nbs/readout/heads.ipynb #ac3ab9b5
+class _Adam:
+    "Running means of the gradient and its square, which give each step."
+
+    def __init__(self, rate: float, like: Array) -> None:
+        self.rate = rate
+        self.count = 0
+        self.mean = np.zeros_like(like)
+        self.mean_square = np.zeros_like(like)
+
+    def step(self, gradient: Array) -> Array:
+        self.count += 1
+        self.mean = 0.9 * self.mean + 0.1 * gradient
+        self.mean_square = 0.999 * self.mean_square + 0.001 * gradient**2
+        size = np.sqrt(self.mean_square / (1 - 0.999**self.count)) + 1e-8
+        return self.rate * self.mean / (1 - 0.9**self.count) / size
+
+# %% ../../nbs/readout/heads.ipynb #4cbc5f0c
+@dataclass(frozen=True, eq=False)
+class EnergyHead(BoundHead):
+    "Minus each class's energy, after the concepts have descended on the total energy."
+
+    direct: Array  # N × Y, minus the input–label energy
+    weight: Array  # K × H, the concept–label network's hidden layer
+    bias: Array  # H
+    classes: Array  # Y × H
+    steps: Array
+    rate: Array
+    corrected_weight: Array | float = 1.0
+
+    per_example = ("direct",)
+
+    def _direct(self, probs: Array) -> Array:
+        is_corrected = ((probs == 0) | (probs == 1)).any(axis=1, keepdims=True)
+        return np.where(is_corrected, float(self.corrected_weight) * self.direct, self.direct)
+
+    def _hidden(self, concepts: Array) -> Array:
+        return np.maximum(concepts @ self.weight + self.bias, 0)
+
+    def _pull(self, concepts: Array, direct: Array) -> Array:
+        "The gradient of the logits' log-sum-exp with respect to the concepts."
+        hidden = self._hidden(concepts)
+        beliefs = special.softmax(direct + hidden @ self.classes.T, axis=1)
+        return (beliefs @ self.classes * (hidden > 0)) @ self.weight.T
+
+    def settle(self, probs: Array) -> Array:
+        "The concept probabilities after the descent."
+        direct = self._direct(probs)
+        probs = probs.astype(self.weight.dtype)
+        is_free = (probs > 0) & (probs < 1)
+        if not is_free.any():
+            return probs
+        start = special.logit(np.where(is_free, probs, 0.5))
+        shift = np.zeros(probs.shape, probs.dtype)  # of the concepts' logits, from the start
+        adam = _Adam(float(self.rate), shift)
+        concepts = probs
+        for _ in range(int(self.steps)):
+            gradient = concepts * (1 - concepts) * (shift - self._pull(concepts, direct))
+            shift -= adam.step(gradient)
+            concepts = np.where(is_free, special.expit(start + shift), probs)
+        return concepts
+
+    def __call__(self, probs: Array) -> Array:
+        return self._direct(probs) + self._hidden(self.settle(probs)) @ self.classes.T
+
+# %% ../../nbs/readout/heads.ipynb #c51d3353
+BOUND_HEADS: dict[str, type[BoundHead]] = {
+    "cem": EmbeddingHead,
+    "probcbm": AnchorHead,
+    "ecbm": EnergyHead,
+}

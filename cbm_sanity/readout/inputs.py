@@ -6,22 +6,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+import pandas as pd
 
 from ..common.arrays import Array, check_ids, read_only, to_array, to_numbers
-from ..common.errors import as_list, check_choice, check_groups, check_names, listing
-from . import scales
+from ..common.errors import check_choice, check_names, listing
 from .adapters import as_head
-from .binding import Binding, bind
+from .binding import Binding, bind, check_predictions
 from .frames import matched_inputs
+from .scales import SCALES, Scaling, check_corrections
+from .schema import find_schema
 from .tasks import TASKS
 
 # %% auto #0
-__all__ = ['MAX_SCORES', 'ROUNDING', 'check_scores', 'check_truth', 'graded_names', 'categorical_groups', 'number_classes',
-           'check_context', 'as_sequence', 'checked_fields']
+__all__ = ['MAX_SCORES', 'ROUNDING', 'check_scores', 'question_scale', 'check_truth', 'check_context', 'Slices', 'check_slices',
+           'as_sequence', 'checked_fields']
 
 # %% ../../nbs/readout/inputs.ipynb #ac780abd
 MAX_SCORES = 2 * 10**9
@@ -69,6 +71,17 @@ def check_scores(values: Any, scale: str) -> Array:
         raise ValueError(f"probs must be models × examples × concepts, not shape {scores.shape}.")
     return read_only(_in_range(scores, scale))
 
+# %% ../../nbs/readout/inputs.ipynb #33337158
+def question_scale(scores: Array, scale: str) -> None:
+    "Refuse logits that look like probabilities."
+    for model, own in enumerate(scores):
+        if scale == "logit" and own.size >= 30 and own.min() >= 0 and own.max() <= 1:
+            raise ValueError(
+                f"scale is 'logit', but all the scores of model {model} lie in [0, 1], so every "
+                "concept would be present. If they are probabilities, leave out scale. If they "
+                "are neither, pass scale='score'."
+            )
+
 # %% ../../nbs/readout/inputs.ipynb #4b920489
 def _refuse_shapes(scores: Array, truth: Array, name: str) -> NoReturn:
     n_models, n_examples, n_concepts = scores.shape
@@ -93,127 +106,6 @@ def check_truth(values: Any, scores: Array, name: str) -> Array:
         return check_truth(None, scores, name)
     return read_only(truth, np.float32)
 
-# %% ../../nbs/readout/inputs.ipynb #122a8578
-_BLOCK_ROWS = 1024
-
-
-def _is_grade(annotations: Array) -> Array:
-    return (annotations != 0) & (annotations != 1) & ~np.isnan(annotations)
-
-
-def _columns_with_grades(truth: Array) -> Array:
-    has_grades = np.zeros(truth.shape[1], bool)
-    for start in range(0, len(truth), _BLOCK_ROWS):
-        block = truth[start : start + _BLOCK_ROWS]
-        if np.isinf(block).any():
-            raise ValueError("concepts holds an infinite value. Use NaN for a missing annotation.")
-        has_grades |= _is_grade(block).any(axis=0)
-    return has_grades
-
-# %% ../../nbs/readout/inputs.ipynb #d31e7a11
-def graded_names(truth: Array, given: Any, names: Sequence[str], scale: str) -> tuple[str, ...]:
-    "The concepts that are ordinal or continuous: those `given`, and any that a `score` shows."
-    declared = set(as_list(given))
-    for name in declared:
-        check_choice("graded concept", name, names)
-    has_grades = _columns_with_grades(truth)
-    for k in np.flatnonzero(has_grades).tolist():
-        if scale != "score" and names[k] not in declared:
-            row = _is_grade(truth[:, k]).argmax()
-            raise ValueError(
-                f"concepts[{row}, {k}] is {truth[row, k]:g}. True concepts must be 0, 1, or NaN "
-                f"where the annotation is missing. If {names[k]} is ordinal or continuous, "
-                "name it in graded."
-            )
-    return tuple(name for k, name in enumerate(names) if has_grades[k] or name in declared)
-
-# %% ../../nbs/readout/inputs.ipynb #e44ae5aa
-def _group_name(members: Sequence[str]) -> str:
-    stems = {member.replace("::", "=").partition("=")[0] for member in members}
-    return stems.pop() if len(stems) == 1 else " / ".join(members)
-
-
-def _is_softmax(probs: Array) -> bool:
-    is_soft = ((probs > 1e-3) & (probs < 1 - 1e-3)).any()  # sure sigmoids also sum to 1
-    return bool(is_soft and np.allclose(probs.sum(axis=2), 1, atol=1e-4, rtol=0))
-
-
-def _softmax_groups(
-    groups: Sequence[Sequence[str]], probs: Array, names: Sequence[str]
-) -> list[Sequence[str]]:
-    found = []
-    for group in groups:
-        columns = [names.index(member) for member in group]
-        if _is_softmax(probs[:, :, columns]):
-            found.append(group)
-    return found
-
-# %% ../../nbs/readout/inputs.ipynb #d460375d
-def categorical_groups(
-    given: Any, exclusive: Sequence[Sequence[str]], scores: Array, names: Sequence[str], scale: str
-) -> dict[str, tuple[str, ...]]:
-    "The members of each categorical concept, by its name."
-    if given is None:
-        given = _softmax_groups(exclusive, scores, names) if scale == "probability" else []
-    named = given if isinstance(given, Mapping) else {_group_name(group): group for group in given}
-    groups = {str(name): tuple(members) for name, members in named.items()}
-    if len(check_groups(groups.values(), names)) < len(given):
-        raise ValueError("Each categorical concept needs its own name, and two or more members.")
-    if taken := set(groups) & set(names):
-        raise ValueError(f"{listing(taken)} names both a column and a category. Rename one.")
-    return groups
-
-# %% ../../nbs/readout/inputs.ipynb #dbae3a68
-def _fitted_classes(heads: Sequence[Any]) -> list[Any] | None:
-    "The classes that scikit-learn heads were fitted on."
-    known = {tuple(head.classes_.tolist()) for head in heads if hasattr(head, "classes_")}
-    if len(known) > 1:
-        raise ValueError("The heads were fitted on different classes. Fit them on the same ones.")
-    return list(known.pop()) if known else None
-
-
-def _named_classes(labels: Array, fitted: list[Any] | None, names: Any) -> list[Any]:
-    "The classes in the order of the outputs, for labels that are text."
-    if fitted and isinstance(fitted[0], str):
-        if names is not None and list(names) != fitted:
-            raise ValueError(f"class_names must follow the heads' order: {listing(fitted)}.")
-        return fitted
-    return sorted(set(labels.flat)) if names is None else list(names)
-
-
-def _places_among(classes: Sequence[Any], labels: Array) -> Array:
-    place_of = {name: place for place, name in enumerate(classes)}
-    if unknown := set(labels.tolist()) - set(place_of):
-        raise ValueError(
-            f"The labels {listing(unknown)} are not among the classes {listing(classes)}. "
-            "Use the classes that the heads were trained on."
-        )
-    return np.array([place_of[label] for label in labels.tolist()])
-
-# %% ../../nbs/readout/inputs.ipynb #611790cb
-def number_classes(labels: Any, heads: Sequence[Any], names: Any) -> tuple[Array, Any]:
-    "Labels as class numbers, and the class names if they are known."
-    values = to_array(labels)
-    if values.shape[1:] == (1,):
-        values = values[:, 0]
-    fitted = _fitted_classes(heads)
-    is_text = values.dtype.kind in "OUS" and all(isinstance(value, str) for value in values.flat)
-    classes = None  # which leaves the labels as the numbers that they are
-    if is_text:
-        if heads and not fitted and names is None:
-            raise ValueError("The labels are names. Pass class_names, in the order of the logits.")
-        classes = _named_classes(values, fitted, names)
-    else:
-        if values.dtype == object:
-            values = to_numbers(values, "labels, unless all are names,")
-        if fitted and not isinstance(fitted[0], str):
-            classes = fitted
-    if classes and values.ndim == 1:
-        values = _places_among(classes, values)
-    if names is None:
-        names = classes or fitted
-    return values, names
-
 # %% ../../nbs/readout/inputs.ipynb #50911bc5
 def check_context(values: Any, n_models: int, n_examples: int) -> Array | None:
     "What else the heads read, as a read-only M × N × … array."
@@ -229,123 +121,88 @@ def check_context(values: Any, n_models: int, n_examples: int) -> Array | None:
         "examples × …, or have one row per example."
     )
 
+# %% ../../nbs/readout/inputs.ipynb #b3399df3
+class Slices(Mapping[str, Array]):
+    "Read-only columns by name. Unlike a `MappingProxyType`, they can be copied."
+
+    def __init__(self, columns: dict[str, Array]) -> None:
+        self._columns = columns
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        return repr(self._columns)
+
+# %% ../../nbs/readout/inputs.ipynb #18cf7de8
+def _slice_values(values: Any, name: str, n_examples: int) -> Array:
+    if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
+        values = np.array(values, object)  # or NumPy would write NaN as "nan"
+    array = to_array(values)
+    if array.shape != (n_examples,):
+        raise ValueError(
+            f"The slice {name} has shape {array.shape}. Give it one value for each of the "
+            f"{n_examples} examples."
+        )
+    if array.dtype.kind in "biuf":
+        return read_only(array)
+    is_missing = pd.isna(array)
+    known = array[~is_missing]
+    if pd.api.types.infer_dtype(known) in ("boolean", "integer", "floating", "mixed-integer-float"):
+        return read_only(to_numbers(array, name))
+    texts = np.full(n_examples, None)
+    texts[~is_missing] = pd.Series(known).astype(str).tolist()
+    return read_only(texts)
+
+
+def check_slices(columns: Mapping[Any, Any], n_examples: int) -> Slices:
+    "A read-only array of N values for each name."
+    names = check_names("slice", columns, len(columns))
+    pairs = zip(names, columns.values(), strict=True)
+    return Slices({name: _slice_values(values, name, n_examples) for name, values in pairs})
+
 # %% ../../nbs/readout/inputs.ipynb #b00a70ae
 def _concept_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    "The scores and the annotations."
-    scale = given["scale"]
-    probs = check_scores(given["probs"], scale)
+    "The scores, the annotations, and what they mean."
+    probs = check_scores(given["probs"], given["scale"])
+    n_models, _, n_concepts = probs.shape
     concepts = check_truth(given["concepts"], probs, "concepts")
-    names = check_names("concept", given["concept_names"], probs.shape[2])
-    graded = graded_names(concepts, given["graded"], names, scale)
-    example_concepts = given["example_concepts"]
-    if example_concepts is not None:
-        example_concepts = check_truth(example_concepts, probs, "example_concepts")
-        graded = graded_names(example_concepts, graded, names, scale)
-    return {
+    corrections = check_corrections(given["corrections"], n_models, n_concepts)
+    found = {
         "probs": probs,
         "concepts": concepts,
-        "example_concepts": example_concepts,
-        "concept_names": names,
-        "graded": graded,
+        "corrections": corrections,
+        "concept_names": check_names("concept", given["concept_names"], n_concepts),
+    }
+    if given["example_concepts"] is not None:
+        found["example_concepts"] = check_truth(
+            given["example_concepts"], probs, "example_concepts"
+        )
+    schema = find_schema({**given, **found})
+    return found | {
+        "schema": schema,
+        "scaling": Scaling(given["scale"], probs, concepts, schema, corrections),
+        "exclusive": schema.exclusive,
+        "categorical": schema.categorical,
+        "graded": schema.graded,
     }
 
-# %% ../../nbs/readout/inputs.ipynb #cd5f3d1f
-def _group_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    "The concepts that exclude each other, and the categorical ones among them."
-    names = given["concept_names"]
-    exclusive = check_groups(given["exclusive"], names)
-    categorical = categorical_groups(
-        given["categorical"], exclusive, given["probs"], names, given["scale"]
-    )
-    members = {name for group in categorical.values() for name in group}
-    others = [group for group in exclusive if members.isdisjoint(group)]
-    grouped = members.union(*others)
-    if both := grouped & set(given["graded"]):
-        raise ValueError(
-            f"{listing(sorted(both))} cannot be both graded and in a group. "
-            "Annotate a group's members with 0, 1 or NaN."
-        )
-    return {"categorical": categorical, "exclusive": (*others, *categorical.values())}
-
-# %% ../../nbs/readout/inputs.ipynb #daaf5a09
-def _check_head_count(given: Mapping[str, Any]) -> None:
-    n_heads, n_models = len(given["heads"]), len(given["probs"])
-    if n_heads and n_heads != n_models:
-        raise ValueError(f"Got {n_heads} heads for {n_models} models. Give one per model.")
-    if not n_heads and (given["context"] is not None or given["head_output"]):
-        raise ValueError("context and head_output describe the heads. Pass the heads too.")
-
-
-def _label_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    "The labels in their task's form, and whatever names they or the heads bring."
-    labels, names = given["labels"], given["class_names"]
-    if given["task"] == "classification":
-        labels, names = number_classes(labels, given["heads"], names)
-    elif names is None:
-        names = getattr(labels, "columns", None)
-    labels = TASKS[given["task"]].check_labels(labels)
+# %% ../../nbs/readout/inputs.ipynb #6d442f9f
+def _example_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    "The labels, the slices, and the examples' names and groups."
     n_examples = given["probs"].shape[1]
+    task = TASKS[given["task"]]
+    labels, names = task.read_labels(given["labels"], given["class_names"], given["heads"])
     if len(labels) != n_examples:
         raise ValueError(f"Got {len(labels)} labels for {n_examples} examples. Give one each.")
-    return {"labels": labels, "class_names": names}
-
-# %% ../../nbs/readout/inputs.ipynb #db329b78
-def _count_outputs(counts: set[int], labels: Array, task: str, names: Any) -> int:
-    "The number of classes, labels or numbers, given the heads' numbers of outputs."
-    if len(counts) > 1:
-        raise ValueError(f"The heads give {listing(counts)} classes. Use heads for one task.")
-    count = next(iter(counts), None)  # None without heads
-    if task != "classification":
-        needed = labels.shape[1] if labels.ndim == 2 else 1
-        if count not in (None, needed):
-            raise ValueError(f"The heads give {count} outputs, and {task} needs {needed}.")
-        return needed
-    if count is None:
-        return max(int(labels.max()) + 1, 0 if names is None else len(names))
-    if labels.max() >= count:
-        problem = (
-            f"The labels go up to {labels.max()}, which does not fit a head with {count} classes. "
-            f"Labels must count from 0 to {count - 1}."
-        )
-        if count == 2:  # as which a single output counts
-            problem += (
-                " A head must return a logit for each class, and not the class itself. "
-                "If it predicts a number, pass task='regression'."
-            )
-        raise ValueError(problem)
-    return count
-
-# %% ../../nbs/readout/inputs.ipynb #7a91d58b
-def _head_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    "The heads with their context and bindings, and a name for each of their outputs."
-    probs, task = given["probs"], given["task"]
-    n_models, n_examples, _ = probs.shape
-    context = check_context(given["context"], n_models, n_examples)
-    has_context = context is not None
-    heads = [as_head(head, given["concept_names"], task, has_context) for head in given["heads"]]
-    options = {"task": TASKS[task], "scale": given["scale"], "output": given["head_output"]}
-    bindings: list[Binding] = []
-    counts = set()
-    for model, head in enumerate(heads):
-        own_context = None if context is None else context[model]
-        binding, count = bind(head, model, probs[model], own_context, **options)
-        bindings.append(binding)
-        counts.add(count)
-    n_outputs = _count_outputs(counts, given["labels"], task, given["class_names"])
-    return {
-        "heads": tuple(heads),
-        "_bindings": tuple(bindings),
-        "context": context,
-        "class_names": check_names("class", given["class_names"], n_outputs),
-    }
-
-# %% ../../nbs/readout/inputs.ipynb #69cb3eeb
-def _name_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    n_models, n_examples, _ = given["probs"].shape
-    found: dict[str, Any] = {
-        "model_names": check_names("model", given["model_names"], n_models),
-        "notes": tuple(map(str, given["notes"])),
-    }
+    slices = check_slices(given["slices"], n_examples)
+    found = {"labels": labels, "class_names": names, "slices": slices}
     if given["example_names"] is not None:
         found["example_names"] = check_names("example", given["example_names"], n_examples)
     if given["groups"] is not None:
@@ -354,7 +211,59 @@ def _name_fields(given: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"groups must have an id for each of the {n_examples} examples.")
     return found
 
-# %% ../../nbs/readout/inputs.ipynb #e51da342
+# %% ../../nbs/readout/inputs.ipynb #3831ebeb
+def _head_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    "The heads with their context and bindings, and a name for each of their outputs."
+    probs, task, names = given["probs"], TASKS[given["task"]], given["class_names"]
+    n_models, n_examples, _ = probs.shape
+    n_heads = len(given["heads"])
+    if n_heads and n_heads != n_models:
+        raise ValueError(f"Got {n_heads} heads for {n_models} models. Give one per model.")
+    for name in ("context", "head_output", "predictions"):
+        if not n_heads and given[name] is not None:
+            raise ValueError(f"{name} belongs to the heads. Pass the heads too.")
+    context = check_context(given["context"], n_models, n_examples)
+    options = {"task": task, "scale": given["scale"], "output": given["head_output"]}
+    heads = []
+    bindings: list[Binding] = []
+    counts = set()
+    for model, head in enumerate(given["heads"]):
+        own_context = None if context is None else context[model]
+        heads.append(as_head(head, given["concept_names"], task.name, context is not None))
+        binding, count = bind(heads[-1], model, probs[model], own_context, **options)
+        bindings.append(binding)
+        counts.add(count)
+    if len(counts) > 1:
+        raise ValueError(f"The heads give {listing(counts)} classes. Use heads for one task.")
+    n_outputs = task.count_outputs(given["labels"], names, next(iter(counts), None))
+    return {
+        "heads": tuple(heads),
+        "_bindings": tuple(bindings),
+        "context": context,
+        "class_names": check_names("class", names, n_outputs),
+    }
+
+# %% ../../nbs/readout/inputs.ipynb #8c7b8bee
+def _compare_predictions(given: Mapping[str, Any], heads: list[Any]) -> None:
+    "Refuse heads that do not give `predictions`. Those that the user passed know their classes."
+    probs, task = given["probs"], TASKS[given["task"]]
+    n_models, n_examples, _ = probs.shape
+    values = to_array(given["predictions"])
+    if values.shape[:2] != (n_models, n_examples):
+        values = values[None]
+    if values.shape[:2] != (n_models, n_examples) or values.ndim > 3:
+        raise ValueError(
+            f"predictions has shape {values.shape[1:]}. It must be {n_models} models × "
+            f"{n_examples} examples, with a last axis if it holds several outputs for each."
+        )
+    for model, binding in enumerate(given["_bindings"]):
+        try:
+            own = task.read_predictions(values[model], given["class_names"], heads)
+        except ValueError as error:
+            raise ValueError(f"predictions must be as labels are. {error}") from None
+        check_predictions(binding, model, probs[model], own, given["class_names"])
+
+# %% ../../nbs/readout/inputs.ipynb #5db23ac3
 def as_sequence(items: Any) -> list[Any]:
     "A list, from `None`, a single item or several. A `Sequential` module is a single one."
     if items is None:
@@ -364,19 +273,19 @@ def as_sequence(items: Any) -> list[Any]:
 
 
 def checked_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    "A readout's fields and its heads' `_bindings`, from its arguments."
-    fields = dict(arguments)
-    check_choice("scale", fields["scale"], scales.SCALES)
-    check_choice("task", fields["task"], TASKS)
-    check_choice("head_output", fields["head_output"], (None, "logits", "probabilities"))
-    fields["heads"] = as_sequence(fields["heads"])
-    fields["notes"] = as_sequence(fields["notes"])
-    fields = matched_inputs(fields, fields["heads"])
+    "A readout's fields, with its `schema`, `scaling` and `_bindings`, from its arguments."
+    check_choice("scale", arguments["scale"], SCALES)
+    check_choice("task", arguments["task"], TASKS)
+    check_choice("head_output", arguments["head_output"], (None, "logits", "probabilities"))
+    heads = as_sequence(arguments["heads"])
+    fields = matched_inputs({**arguments, "heads": heads, "notes": as_sequence(arguments["notes"])})
     fields |= _concept_fields(fields)
-    fields |= _group_fields(fields)
-    n_models, _, n_concepts = fields["probs"].shape
-    fields["corrections"] = scales.check_corrections(fields["corrections"], n_models, n_concepts)
-    _check_head_count(fields)
-    fields |= _label_fields(fields)
+    fields |= _example_fields(fields)
     fields |= _head_fields(fields)
-    return fields | _name_fields(fields)
+    if fields["predictions"] is not None:
+        _compare_predictions(fields, heads)
+    del fields["predictions"]
+    return fields | {
+        "model_names": check_names("model", fields["model_names"], len(fields["probs"])),
+        "notes": tuple(map(str, fields["notes"])),
+    }

@@ -5,15 +5,21 @@
 # %% ../../nbs/readout/scales.ipynb #6240dcb6
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import stats
+from scipy.special import expit, softmax
 
-from ..common.arrays import Array, read_only, to_numbers
+from ..common.arrays import Array, present, read_only, to_numbers
+from ..common.errors import listing
+from .schema import Schema
 
 # %% auto #0
-__all__ = ['SCALES', 'prevalence', 'column_quantiles', 'quantile_levels', 'matching_cuts', 'same_rank', 'check_corrections']
+__all__ = ['SCALES', 'prevalence', 'column_quantiles', 'quantile_levels', 'matching_cuts', 'same_rank', 'check_corrections',
+           'Scaling']
 
 # %% ../../nbs/readout/scales.ipynb #bb9a177a
 SCALES = ("probability", "logit", "score")
@@ -78,3 +84,96 @@ def check_corrections(given: Any, n_models: int, n_concepts: int) -> Array | str
     if values.ndim < 2 or values.shape[-2] != 2 or not np.isfinite(levels).all():
         raise ValueError(problem)
     return read_only(levels, float)
+
+# %% ../../nbs/readout/scales.ipynb #c746673f
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    "What the M × N × K scores of a readout mean."
+
+    scale: str
+    scores: Array
+    concepts: Array
+    schema: Schema
+    corrections: Array | str | None
+
+    @cached_property
+    def levels(self) -> Array:
+        "The values that stand for absent and present, as M × 2 × K."
+        if isinstance(self.corrections, np.ndarray):
+            return self.corrections
+        if self.scale == "probability" or self.corrections == "annotations":
+            n_models, _, n_concepts = self.scores.shape
+            return np.broadcast_to([[0.0], [1.0]], (n_models, 2, n_concepts))
+        return np.stack([quantile_levels(own, self.concepts) for own in self.scores])
+
+    def corrected(self, model: int, answers: Array) -> Array:
+        "A model's scores, with a level or a grade wherever the N × K answers are not NaN."
+        scores = self.scores[model]
+        answers = self.schema.others_absent(answers)
+        absent, present = self.levels[model].astype(scores.dtype)
+        values = np.where(answers == 1, present, absent)
+        for k in map(self.schema.names.index, self.schema.graded):
+            if isinstance(self.corrections, str):  # the annotations as they are
+                values[:, k] = answers[:, k]
+            else:
+                values[:, k] = same_rank(answers[:, k], self.concepts[:, k], scores[:, k])
+        return np.where(np.isnan(answers), scores, values)
+
+    @cached_property
+    def cuts(self) -> Array:
+        "The value (M × K) above which a concept counts as present."
+        if self.scale == "score":
+            return np.array([matching_cuts(own, self.concepts) for own in self.scores])
+        return np.full(self.scores[:, 0].shape, 0.5 if self.scale == "probability" else 0.0)
+
+    @cached_property
+    def spreads(self) -> Array:
+        "The unit (M × K) in which to compare columns: 1, or a `score`'s standard deviation."
+        if self.scale == "score":
+            stds = self.scores.std(axis=1, dtype=float)
+            return np.where(stds > 0, stds, 1)
+        return np.ones(self.scores[:, 0].shape)
+
+    def margins(self, model: int, columns: list[int]) -> Array:
+        "How far J columns of a model's scores lie above their cuts, in spreads (N × J)."
+        above = self.scores[model][:, columns] - self.cuts[model, columns]
+        return above / self.spreads[model, columns]
+
+    def decisions(self, model: int) -> Array:
+        "Which scores lie above their cuts. Among a category's values, the highest wins."
+        scores = self.scores[model]
+        fired = present(scores) if self.scale == "probability" else scores > self.cuts[model]
+        for columns in self.schema.categories.values():
+            winners = self.margins(model, columns).argmax(axis=1, keepdims=True)
+            fired[:, columns] = winners == np.arange(len(columns))
+        return fired
+
+    @cached_property
+    def probabilities(self) -> Array:
+        "The scores as probabilities: logits pass through a sigmoid, or a category's softmax."
+        if self.scale == "score":
+            raise ValueError(
+                "This needs probabilities, and these scores are none. Calibrate them on "
+                "annotated examples first, and pass scale='probability' or 'logit'."
+            )
+        if self.scale == "probability":
+            return self.scores
+        probabilities = expit(self.scores)
+        for columns in self.schema.categories.values():
+            probabilities[:, :, columns] = softmax(self.scores[:, :, columns], axis=2)
+        return probabilities
+
+    def require_probabilities(self, purpose: str) -> None:
+        "Refuse this `purpose` unless every score stands for a probability."
+        if self.schema.graded:
+            raise ValueError(
+                f"{purpose} needs each concept's probability, and ordinal or continuous concepts "
+                f"have none: {listing(self.schema.graded, limit=4)}. Use audit(), or intervene() "
+                "with its default strategy."
+            )
+        if self.scale == "score":
+            raise ValueError(
+                f"{purpose} needs probabilities, and scores on scale='score' are none. Use "
+                "audit(), or intervene() with its default strategy. If the scores are logits, "
+                "pass scale='logit'."
+            )

@@ -72,7 +72,7 @@ def label_moves(pairs: Pairs, model: int) -> Array:
 # %% ../../../nbs/checks/edits/following.ipynb #69b4ebed
 def compared_cells(pairs: Pairs) -> tuple[Array, Array]:
     "Weights (N × K) for the present concepts whose own part is hidden, and for the others."
-    units, is_there = pairs.before.units, pairs.before.yes_or_no == 1
+    units, is_there = pairs.before.units, pairs.before.schema.yes_or_no(pairs.before.concepts) == 1
     own = pairs.hidden & is_there
     other = pairs.untouched & is_there & pairs.hidden.any(axis=1, keepdims=True)
 
@@ -110,7 +110,10 @@ class Cells:
 
     def expected(self, column: int) -> Estimate:
         "The share of a concept's edits that its errors before the edits leave room for."
-        return expected_share(self.detected[:, column], self.pairs.before.yes_or_no[:, column])
+        return expected_share(
+            self.detected[:, column],
+            self.pairs.before.schema.yes_or_no(self.pairs.before.concepts)[:, column],
+        )
 
     def n_units(self, rows: Array | np.bool_) -> int:
         "How many independent examples these edits come from."

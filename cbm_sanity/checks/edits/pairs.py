@@ -97,7 +97,7 @@ class Pairs:
         pooled = self._pooled
         if pooled.scale != "score":
             return np.split(pooled.probabilities[model], 2)
-        absent, present = pooled.levels[model]
+        absent, present = pooled.scaling.levels[model]
         span = np.where(present == absent, np.inf, present - absent)
         return np.split(np.clip((pooled.probs[model] - absent) / span, 0, 1), 2)
 

@@ -182,7 +182,7 @@ def _doubted_gallery(audit: AuditResult, inputs: Any) -> _Gallery:
 
 
 def _galleries(audit: AuditResult, inputs: Any) -> list[_Gallery]:
-    if np.isnan(audit.readout.yes_or_no).all():
+    if np.isnan(audit.readout.schema.yes_or_no(audit.readout.concepts)).all():
         about = "None is shown: that needs yes-or-no annotations."
         return [_Gallery("worst", "Examples", about, [])]
     return [_worst_gallery(audit, inputs), _doubted_gallery(audit, inputs)]

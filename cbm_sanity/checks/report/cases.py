@@ -27,12 +27,12 @@ __all__ = ['MAX_LETTERS', 'THUMBNAIL', 'worst_examples', 'label_of', 'doubted_ex
 # %% ../../../nbs/checks/report/cases.ipynb #12501e9f
 def worst_examples(readout: Readout, n: int = 8) -> pd.DataFrame:
     "The `n` examples whose concepts are furthest from the truth. The index holds their rows."
-    probs, truth = readout.probs.mean(axis=0), readout.yes_or_no
-    absent, present = readout.levels.mean(axis=0)
+    probs, truth = readout.probs.mean(axis=0), readout.schema.yes_or_no(readout.concepts)
+    absent, present = readout.scaling.levels.mean(axis=0)
     span = np.maximum(present - absent, 1e-12)
     errors = np.abs(probs - np.where(truth == 1, present, absent)) / span
-    fired = probs > readout.cuts.mean(axis=0)
-    for columns in readout.categories.values():
+    fired = probs > readout.scaling.cuts.mean(axis=0)
+    for columns in readout.schema.categories.values():
         fired[:, columns] = probs[:, columns] == probs[:, columns].max(axis=1, keepdims=True)
     is_wrong = (fired != truth) & ~np.isnan(truth)
     order = np.argsort(-(errors * is_wrong).sum(axis=1), kind="stable")[:n]
@@ -60,7 +60,7 @@ def label_of(readout: Readout, row: int) -> str:
 # %% ../../../nbs/checks/report/cases.ipynb #987bc529
 def doubted_examples(readout: Readout, n: int = 8) -> dict[int, str]:
     "For up to `n` rows, the annotations that all detectors firmly contradict."
-    if np.isnan(readout.yes_or_no).all():
+    if np.isnan(readout.schema.yes_or_no(readout.concepts)).all():
         return {}
     rows = {name: row for row, name in enumerate(readout.example_names or ())}
     doubts: dict[int, list[str]] = {}
