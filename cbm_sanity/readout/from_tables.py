@@ -15,8 +15,7 @@ import pandas as pd
 
 from ..common.arrays import Array
 from ..common.errors import check_choice, listing
-from . import head_file, truth_table
-from .core import Readout
+from . import Readout, head_file, truth_table
 from .inputs import ROUNDING
 from .scales import SCALES
 from .tasks import TASKS
