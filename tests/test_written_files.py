@@ -16,6 +16,7 @@ from conftest import FIXTURES, command
 from cbm_sanity import Readout, audit, compare
 from cbm_sanity.cli.collect import render
 from cbm_sanity.common import files
+from cbm_sanity.data import ImageFiles
 
 READOUT = Readout.load(FIXTURES / "audit_v1_input.npz")
 
@@ -197,8 +198,23 @@ def test_a_killed_run_never_mixes_old_and_new_and_the_next_completes_it(tmp_path
         assert {path.name: path.read_bytes() for path in folder.glob("[!.]*")} == NEW
 
 
-@pytest.mark.parametrize("text", ["\n=1+1", "\r\n@x", " \n -1+1", "\xa0=1", "＝1", "a\r=1+1"])
+@pytest.mark.parametrize("text", ["\n=1+1", "\r\n@x", " \n -1+1", "\xa0=1", "\uff1d1", "a\r=1+1"])
 def test_no_csv_cell_starts_a_formula(text):
     written = render(pd.DataFrame({"=name": [text], "drop": [-1.5]}), "csv")
     header, row = csv.reader(io.StringIO(written, newline=""))
     assert header == ["'=name", "drop"] and row[0][0] in "'a" and row[1] == "-1.5"
+
+
+def test_a_commands_paths_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    READOUT.save("~/a.npz")
+    Readout.load("~/a.npz").save("~/b.npz")
+    words = ["compare", "~/a.npz", "~/b.npz", "--out=~/appendix", "--figures", "accuracy"]
+    assert command("cbm-sanity", *words, cwd=tmp_path).returncode == 0
+    assert (tmp_path / "appendix/table.tex").is_file() and not (tmp_path / "~").exists()
+
+
+def test_pictures_paths_are_expanded(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny.picture(0).save(tmp_path / "0.png")
+    assert ImageFiles(["~/0.png"])[0].size == (16, 16)

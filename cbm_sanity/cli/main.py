@@ -20,6 +20,7 @@ from .compare import compare_command
 from .edits import edits_command
 from .sweep import sweep_command
 from ..common.display import plain_warning
+from ..common.files import with_user_paths
 
 # %% ../../nbs/cli/main.ipynb #062c41a3
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -39,11 +40,11 @@ def _about(version: Annotated[bool, _VERSION] = False) -> None:
     "Test whether a concept bottleneck model's concepts mean what they say."
 
 
-app.command("audit", cls=AuditCommand)(audit_command)
-app.command("edits")(edits_command)
-app.command("sweep")(sweep_command)
-app.command("collect")(collect_command)
-app.command("compare")(compare_command)
+app.command("audit", cls=AuditCommand)(with_user_paths(audit_command))
+app.command("edits")(with_user_paths(edits_command))
+app.command("sweep")(with_user_paths(sweep_command))
+app.command("collect")(with_user_paths(collect_command))
+app.command("compare")(with_user_paths(compare_command))
 
 # %% ../../nbs/cli/main.ipynb #a918e6d6
 def main() -> None:

@@ -41,7 +41,9 @@ def escape(text: object) -> str:
 
 def spreadsheet_text(value: Any) -> Any:
     "A value for a CSV file, with an apostrophe before text that would be read as a formula."
-    is_formula = isinstance(value, str) and re.match(r" *[\t\r]|\s*[=+\-@＝＋－＠]", value)
+    is_formula = isinstance(value, str) and re.match(
+        r" *[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]", value
+    )
     return f"'{value}" if is_formula else value
 
 # %% ../../nbs/common/display.ipynb #2eca2215

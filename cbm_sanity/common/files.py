@@ -14,8 +14,9 @@ import stat
 import tempfile
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,8 +27,8 @@ from .display import progress
 from .errors import listing
 
 # %% auto #0
-__all__ = ['PathLike', 'WRITTEN', 'user_path', 'writing_to', 'cache_folder', 'digest', 'atomic', 'write_text', 'check_writable',
-           'check_replaceable', 'write_folder', 'locked', 'check_version', 'to_json']
+__all__ = ['PathLike', 'WRITTEN', 'user_path', 'with_user_paths', 'writing_to', 'cache_folder', 'digest', 'atomic', 'write_text',
+           'check_writable', 'check_replaceable', 'write_folder', 'locked', 'check_version', 'to_json']
 
 # %% ../../nbs/common/files.ipynb #2707d7fa
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -36,6 +37,21 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def user_path(path: PathLike) -> Path:
     "A path as a user typed it, with `~` and `$VARIABLES` expanded."
     return Path(os.path.expanduser(os.path.expandvars(path)))
+
+
+def with_user_paths(command: Callable[..., None]) -> Callable[..., None]:
+    "A command whose paths are expanded first. A shell leaves the `~` in `--out=~/x` alone."
+
+    def expanded(value: Any) -> Any:
+        if isinstance(value, list):
+            return [expanded(item) for item in value]
+        return user_path(value) if isinstance(value, Path) else value
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        command(**{name: expanded(value) for name, value in arguments.items()})
+
+    return run
 
 
 def _cache_root() -> Path:

@@ -18,7 +18,6 @@ from ..checks.result import Result
 from ..common.display import axes, legend_above
 from ..common.errors import check_choice, listing
 from ..common.files import PathLike, to_json, write_text
-from .appendix import write_appendix
 from .figures import Figure
 from .intervals import SeedMean
 from .plots import plot_curve, plot_values
@@ -236,7 +235,9 @@ class Comparison(Result):
         Parameters
         ----------
         folder
-            It is made if need be. An earlier comparison's files in it are replaced. Other files of
-            the same names are not, and raise `ValueError`.
+            It is made if need be. An earlier comparison's files in it are replaced. One that was
+            edited since, or another file of the same name, raises `ValueError` and changes nothing.
         """
+        from cbm_sanity.comparison.appendix import write_appendix
+
         write_appendix(self, folder)

@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 from ..common.arrays import Array
 from ..common.display import progress
-from ..common.files import PathLike, digest
+from ..common.files import PathLike, digest, user_path
 from . import depth
 from .depth import PixelRange
 
@@ -85,7 +85,7 @@ class Pictures(ABC):
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as file:
+        with Image.open(user_path(path)) as file:
             yield file
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(
@@ -183,7 +183,7 @@ class ImageFiles(Pictures):
     """
 
     def __init__(self, paths: Iterable[PathLike], *, pixel_range: PixelRange | None = None) -> None:
-        self.paths = tuple(Path(path).absolute() for path in paths)
+        self.paths = tuple(user_path(path).absolute() for path in paths)
         given = None if pixel_range is None else depth.check_range(pixel_range)
         if given and not any(map(_is_deep, self.paths)):
             raise ValueError("pixel_range is for grey pictures of over 8 bits. Leave it out.")
