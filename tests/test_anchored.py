@@ -9,8 +9,7 @@ from scipy.special import expit, log_softmax
 from torch import nn
 
 from cbm_sanity.models.cbm import CBM
-from cbm_sanity.models.phases import Batch
-from cbm_sanity.models.recipe import ResolvedRecipe
+from cbm_sanity.models.recipe import Batch, ResolvedRecipe
 from cbm_sanity.models.regimes import anchored_loss, scale_gradient
 from cbm_sanity.training import train
 

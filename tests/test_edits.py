@@ -12,7 +12,7 @@ from cbm_sanity import LinearHead, Readout, audit, edit_test
 from cbm_sanity.checks.concept_table import concept_rows
 from cbm_sanity.cli.main import main
 from cbm_sanity.data import ConceptDataset, Edit, cebab, cub, edited, robots, with_agreement
-from cbm_sanity.data.cub_edits import part_of
+from cbm_sanity.data.cub import part_of
 
 NAMES = ["a", "b", "<c>"]
 HEAD = LinearHead([[0, 0, 0], [4, 0, 0]], [0, -2])

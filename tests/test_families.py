@@ -16,7 +16,7 @@ from cbm_sanity.data import shapes, sudoku, with_missing
 from cbm_sanity.families.family import Family
 from cbm_sanity.families.registry import FAMILIES
 from cbm_sanity.interventions import align, intervene, selective_classification
-from cbm_sanity.models.phases import Phase
+from cbm_sanity.models.recipe import Phase
 from cbm_sanity.models.regimes import concept_loss
 from cbm_sanity.readout.heads import NetworkHead
 from cbm_sanity.training import Model, load_model, train

@@ -193,3 +193,17 @@ def test_an_aligned_class_is_monotonic_in_its_concept(seed, sign):
     assert (sign * (high - low)[:, 1] >= -1e-12).all()
     with pytest.raises(ValueError, match="name one"):
         iv.align(readout, {"concept_2": sign}, training=readout)
+
+
+def test_a_sign_on_one_member_of_a_category_binds():
+    colours = np.tile(np.eye(3), (40, 1))
+    labels = (colours[:, 0] == 0) ^ (np.arange(120) % 10 == 0)  # red speaks against the class
+    names = {"concept_names": "rgb", "categorical": {"colour": ["r", "g", "b"]}}
+    readout = Readout(
+        colours, LinearHead([[-4, 0, 0]], [2]), concepts=colours, labels=labels, **names
+    )
+    for sign in (1, -1):
+        aligned = iv.align(readout, {"r": sign}, training=readout).aligned
+        red, *others = aligned.beliefs(0, np.eye(3))[:, 1]
+        assert all(sign * (red - other) > -1e-4 for other in others)
+    assert red < 0.2

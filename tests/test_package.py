@@ -1,9 +1,11 @@
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.util import resolve_name
 
 import numpy as np
 import pytest
@@ -36,6 +38,33 @@ def test_imports_run_one_way():
                 name = "cbm_sanity." * (node.level == len(parts)) + (node.module or "")
                 if name.startswith("cbm_sanity."):
                     assert name.split(".")[1] in MAY_IMPORT[parts[0]] | {parts[0]}, path
+
+
+def modules():
+    "Each module's name and path."
+    names = {
+        path.relative_to(ROOT).with_suffix(""): path for path in ROOT.glob("cbm_sanity/**/*.py")
+    }
+    return {".".join(name.parts).removesuffix(".__init__"): path for name, path in names.items()}
+
+
+def imported_at_load(module, path, known):
+    "Our modules that one imports at its top level, so not for type checks or inside functions."
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in known)
+        elif isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names if source in known else ():
+                yield f"{source}.{alias.name}" if f"{source}.{alias.name}" in known else source
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    known = modules()
+    graph = {name: set(imported_at_load(name, path, known)) for name, path in known.items()}
+    assert "cbm_sanity.data.fields" in graph["cbm_sanity.data.dataset"]
+    graphlib.TopologicalSorter(graph).prepare()  # a CycleError names the modules
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

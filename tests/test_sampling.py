@@ -90,3 +90,14 @@ def test_faults_survive_a_new_split_and_readouts_keep_the_truth():
     readout = train(again, seeds=0, epochs=1).readout()
     assert np.array_equal(readout.concepts, data.concepts[again.rows("test")])
     assert np.array_equal(readout.labels, data.labels[again.rows("test")])
+
+
+def test_the_datas_own_groups_stay_in_one_split():
+    items = np.arange(200) // 4
+    data = ConceptDataset(np.zeros((200, 1)), np.zeros((200, 1)), items % 2, groups=items)
+
+    def most_splits_of_an_item(split):
+        return max(len(set(split[items == item])) for item in items)
+
+    assert most_splits_of_an_item(sample(data).split) == 1
+    assert most_splits_of_an_item(sample(data, groups=False).split) > 1

@@ -268,8 +268,8 @@ def test_alignment_on_ordinal_concepts_and_a_vain_constraint():
     ordinal, categorical = world("score", kind="ordinal"), world(kind="categorical")
     result = iv.align(ordinal, {"round": (1, 1)}, training=ordinal)
     assert result.aligned_accuracy > result.original_accuracy - 0.01
-    with pytest.warns(UserWarning, match="other members can make up"):
-        iv.align(categorical, {"red": (1, 1)}, training=categorical)
+    with pytest.raises(ValueError, match="on colour name several classes"):
+        iv.align(categorical, {"red": (1, 1), "green": (0, 1)}, training=categorical)
 
 
 @pytest.mark.parametrize(

@@ -326,7 +326,7 @@ def test_a_range_for_deep_pictures(tmp_path):
     paths = [tmp_path / "12.png", tmp_path / "16.png"]
     for path, white in zip(paths, (4095, 65535), strict=True):
         Image.fromarray((RAMP * white).astype(np.uint16)).save(path)
-    with pytest.warns(UserWarning, match="1 of 2 deep pictures are nearly black"):
+    with pytest.raises(ValueError, match="1 of 2 deep pictures are nearly black"):
         ImageFiles(paths)[0]
     assert ImageFiles(paths, pixel_range=(0, 4095))[0].getextrema()[0] == (0, 255)
     with pytest.raises(ValueError, match="black and then white"):

@@ -9,21 +9,20 @@ __all__ = ['ConceptDataset', 'ImageFiles', 'Pictures', 'shapes', 'digit_sums', '
            'with_edits', 'Description']
 
 # %% ../../nbs/data/init.ipynb #d102b961
-from .augmented import with_edits
 from .awa import awa
 from .cebab import cebab
 from .cub import cub
 from .dataset import ConceptDataset
 from .descriptions import Description
 from .digits import digit_sums
-from .editors import Edit
-from .edits import Edits, edited, with_agreement
+from .edits import Edits, edited, with_agreement, with_edits
 from .faults import with_concept_noise, with_label_noise, with_missing
+from .fields import Edit
 from .pictures import ImageFiles, Pictures
 from .robots import published_robot_texts, published_robots, robots
 from .robots.labels import F, LabelFormula, Score
-from .sampling import sample
 from .shapes import shapes
+from .splits import sample
 from .sudoku import sudoku
 from .table import table
 from .wbcatt import wbcatt

@@ -13,7 +13,7 @@ import numpy as np
 from ..common.arrays import Array
 from ..common.files import PathLike, user_path
 from .dataset import ConceptDataset
-from .listings import choose_classes, read_listing, read_numbers
+from .download import choose_classes, read_listing, read_numbers
 from .pictures import ImageFiles
 from .splits import three_way
 from ..tables.roles import IMAGE_SUFFIXES

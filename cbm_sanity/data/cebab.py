@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import json
 import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,9 @@ import pandas as pd
 from ..common.arrays import Array
 from ..common.errors import check_choice
 from ..common.files import PathLike, user_path
-from .cebab_edits import ReviewEditor
 from .dataset import ConceptDataset
 from .download import fetch_file
+from .fields import Edit
 
 # %% auto #0
 __all__ = ['ASPECTS', 'ANSWERS', 'STARS', 'ARCHIVE_URL', 'ARCHIVE_MD5', 'cebab']
@@ -79,6 +81,17 @@ def _read_reviews(folder: Path | zipfile.Path, train: str) -> pd.DataFrame:
         _read_split(folder / name).assign(split=split) for split, name in files.items()
     )
 
+# %% ../../nbs/data/cebab.ipynb #c6276e3f
+def _edits(data: ConceptDataset, is_original: Array, row: int) -> Iterator[Edit]:
+    if not is_original[row]:
+        return
+    for other in np.flatnonzero(data.groups == data.groups[row]).tolist():
+        difference = data.concepts[other] - data.concepts[row]  # NaN without a majority
+        changed = np.flatnonzero(abs(difference) == 1).tolist()
+        if len(changed) == 2:  # one answer went, and another came
+            concepts = {data.concept_names[k]: data.concepts[other, k] for k in changed}
+            yield Edit(data.inputs[other], concepts, int(data.labels[other]))
+
 # %% ../../nbs/data/cebab.ipynb #a9fc0dab
 def cebab(data_dir: PathLike | None = None, *, train: str = "inclusive") -> ConceptDataset:
     """CEBaB 1.1 (Abraham et al. 2022): restaurant reviews, and people's edits of them.
@@ -128,4 +141,4 @@ def cebab(data_dir: PathLike | None = None, *, train: str = "inclusive") -> Conc
         name="CEBaB",
         notes=[f"Left out, with no majority on the stars: {n_left_out:,} texts."],
     )
-    return replace(data, editor=ReviewEditor(data, reviews["is_original"].to_numpy(bool)))
+    return replace(data, editor=partial(_edits, data, reviews["is_original"].to_numpy(bool)))

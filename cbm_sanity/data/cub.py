@@ -8,25 +8,27 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from ..common.arrays import Array
 from ..common.errors import check_choice, listing
 from ..common.files import PathLike, user_path
-from .cub_edits import PartHider
 from .dataset import ConceptDataset
-from .download import fetch_archive
-from .listings import choose_classes, read_listing, read_numbers
-from .pictures import ImageFiles
+from .download import choose_classes, fetch_archive, read_listing, read_numbers
+from .fields import Edit
+from .pictures import ImageFiles, Pictures
 from .splits import hold_out
 from ..tables.text import read_text
 
 # %% auto #0
-__all__ = ['ATTRIBUTE_IDS', 'ARCHIVE_URL', 'ARCHIVE_MD5', 'cub']
+__all__ = ['ATTRIBUTE_IDS', 'ARCHIVE_URL', 'ARCHIVE_MD5', 'PART_IDS', 'SIDE', 'part_of', 'squares', 'PartHider', 'cub']
 
 # %% ../../nbs/data/cub.ipynb #7f018146
 _N_SPECIES, _N_ATTRIBUTES = 200, 312
@@ -179,6 +181,81 @@ def _split(
     if not is_val.any():
         raise ValueError("val_ids has no image of the chosen classes. Use the ids of images.txt.")
     return np.where(is_val, "val", split)
+
+# %% ../../nbs/data/cub.ipynb #b02d55ea
+PART_IDS = {
+    "back": (1,), "bill": (2,), "belly": (3,), "breast": (4,), "crown": (5,), "forehead": (6,),
+    "eye": (7, 11), "leg": (8, 12), "wing": (9, 13), "nape": (10,), "tail": (14,), "throat": (15,),
+}  # fmt: skip
+
+
+def part_of(concept: str) -> str | None:
+    "The part that a concept describes."
+    words = concept.split("::")[0].split("_")
+    return next((word for word in words if word in PART_IDS), None)
+
+# %% ../../nbs/data/cub.ipynb #9e151b10
+SIDE = 0.3
+
+
+def _covers(box: Array, points: Array) -> bool:
+    return bool(((box[:2] <= points) & (points < box[2:])).all())
+
+
+def squares(points: Mapping[str, Array], size: tuple[int, int]) -> dict[tuple[str, ...], Array]:
+    "Boxes (left, top, right, bottom) by the parts that they hide, from each part's n × 2 points."
+    every_point = np.vstack(list(points.values()))
+    extent = np.linalg.norm(every_point[:, None] - every_point, axis=2).max()
+    side = min(round(SIDE * extent), min(size))
+    first_corner = (np.array(size) - min(size)) // 2  # that of the central square
+    last_corner = first_corner + min(size) - side
+    boxes: dict[tuple[str, ...], Array] = {}
+    for part, own in points.items():
+        corner = np.clip(own.mean(axis=0) - side / 2, first_corner, last_corner).round()
+        box = np.concatenate([corner, corner + side]).astype(int)
+        hidden = tuple(other for other in points if _covers(box, points[other]))
+        if part in hidden:
+            boxes.setdefault(hidden, box)
+    return boxes
+
+# %% ../../nbs/data/cub.ipynb #225465bb
+_GREY = (124, 116, 104)
+
+
+@dataclass(frozen=True, eq=False)
+class PartHider:
+    "Hides parts in `pictures`, whose `image_ids` are looked up in the file `part_locs`."
+
+    pictures: Pictures
+    image_ids: Array
+    concept_names: Sequence[str]
+    part_locs: Path
+
+    @cached_property
+    def _visible(self) -> Array:
+        "A row of (image, part, x, y) for each visible point."
+        table = read_numbers(self.part_locs, usecols=range(5))
+        is_visible = table[:, 4] == 1
+        return table[is_visible, :4]
+
+    def _points(self, row: int) -> dict[str, Array]:
+        "The points of each part that a photograph shows."
+        images, part_ids, places = self._visible[:, 0], self._visible[:, 1], self._visible[:, 2:]
+        is_own = images == self.image_ids[row]
+        part_ids, places = part_ids[is_own], places[is_own]
+        points = {part: places[np.isin(part_ids, ids)] for part, ids in PART_IDS.items()}
+        return {part: own for part, own in points.items() if len(own)}
+
+    def __call__(self, row: int) -> Iterator[Edit]:
+        points = self._points(row)
+        if len(points) < 2:
+            return
+        picture = self.pictures[row]
+        for parts, box in squares(points, picture.size).items():
+            covered: Image.Image = picture.copy()
+            covered.paste(_GREY, tuple(box.tolist()))
+            hidden = [name for name in self.concept_names if part_of(name) in parts]
+            yield Edit(covered, dict.fromkeys(hidden, np.nan))
 
 # %% ../../nbs/data/cub.ipynb #8ef20d5f
 def cub(

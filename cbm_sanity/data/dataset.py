@@ -5,56 +5,27 @@
 # %% ../../nbs/01_data.ipynb #2a21d513
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
-from PIL import Image
 
 from ..common.arrays import Array
 from ..common.display import escape
 from ..common.errors import as_list, check_choice
 from ..common.files import digest
-from .browse import browser, open_spotlight, picture_grid
-from .fields import CONCEPT_FIELDS, ROW_FIELDS, checked_fields
-from .loader import torch_loader
+from .browse import browser, open_spotlight, picture_grid, torch_loader
+from .fields import CONCEPT_FIELDS, ROW_FIELDS, SPLITS, DatasetFields
 from .pictures import Pictures
-from .splits import SPLITS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.utils.data import DataLoader
 
 # %% auto #0
-__all__ = ['DatasetFields', 'ConceptDataset']
-
-# %% ../../nbs/01_data.ipynb #3aeb0dcb
-@dataclass(frozen=True, eq=False, repr=False)
-class DatasetFields:
-    "What a `ConceptDataset` holds."
-
-    inputs: Array | Pictures  # x: N pictures, texts or rows of features
-    concepts: Array  # c: N × K
-    labels: Array  # y: N
-    _: KW_ONLY
-    concept_names: Sequence[str] = ()
-    class_names: Sequence[str] = ()
-    split: Any = None  # "train", "val" or "test" for each row
-    name: str = "data"
-    notes: Sequence[str] = ()
-    exclusive: Sequence[Sequence[str]] = ()  # concepts of which at most one holds
-    clean_concepts: Array | None = None  # the truth, where faults were added
-    clean_labels: Array | None = None
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # training options
-    groups: Any = None  # an id that related rows share
-    example_concepts: Array | None = None  # beside concepts that are the class's
-    editor: Any = None  # gives a row's edits
-
-    def __post_init__(self) -> None:
-        vars(self).update(checked_fields(self))
+__all__ = ['ConceptDataset']
 
 # %% ../../nbs/01_data.ipynb #7348fa68
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,16 +92,6 @@ class ConceptDataset(DatasetFields):
     >>> fruit.train.drop_concepts("red").concepts.tolist()
     [[1.0], [0.0]]
     """
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @property
-    def kind(self) -> str:
-        "What the inputs are: `pictures` (in memory), `photos` (on demand), `features` or `text`."
-        if isinstance(self.inputs, Pictures):
-            return "photos"
-        return {4: "pictures", 2: "features", 1: "text"}[self.inputs.ndim]
 
     def rows(self, split: str) -> Array:
         """The positions of the rows in a split.
@@ -236,31 +197,6 @@ class ConceptDataset(DatasetFields):
         "A digest of everything that training can see. Cached models are found by it."
         names = [self.concept_names, self.class_names]
         return digest(self.inputs_fingerprint, self.concepts, self.labels, self.split, names)
-
-    def picture(self, row: int) -> Image.Image:
-        """One input as a picture. Texts and features have none.
-
-        Parameters
-        ----------
-        row
-            The example's position.
-
-        Returns
-        -------
-        PIL.Image.Image
-            In RGB, at its own size.
-        """
-        if self.kind not in ("pictures", "photos"):
-            raise ValueError(f"{self.name} holds {self.kind}, not pictures. Use to_dataframe().")
-        item = self.inputs[row]
-        return item if isinstance(item, Image.Image) else Image.fromarray(item)
-
-    def to_dataframe(self) -> pd.DataFrame:
-        "One row per example: the concepts, `label`, `class` and `split`."
-        concepts = pd.DataFrame(self.concepts, columns=self.concept_names).astype("Int8")
-        classes = np.array(self.class_names)[self.labels]
-        rest = pd.DataFrame({"label": self.labels, "class": classes, "split": self.split})
-        return pd.concat([concepts, rest], axis=1)
 
     def loader(
         self, *, batch_size: int = 64, shuffle: bool = False, seed: int = 0, size: int | None = None

@@ -10,7 +10,8 @@ import numpy as np
 from ..common.arrays import Array
 from ..common.errors import check_count
 from .dataset import ConceptDataset
-from .splits import SPLITS, three_way
+from .fields import SPLITS
+from .splits import three_way
 
 # %% auto #0
 __all__ = ['digit_sums']

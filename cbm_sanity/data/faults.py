@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ..common.arrays import Array
 from ..common.errors import as_list, check_choice, check_number
 from .dataset import ConceptDataset
-from .splits import SPLITS
+from .fields import SPLITS
 
 # %% auto #0
 __all__ = ['Splits', 'with_missing', 'with_concept_noise', 'with_label_noise']

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -18,11 +19,10 @@ from PIL import Image, ImageOps
 from ..common.arrays import Array
 from ..common.display import progress
 from ..common.files import PathLike, digest
-from . import depth
-from .depth import PixelRange
 
 # %% auto #0
-__all__ = ['Pictures', 'read_image', 'ImageFiles']
+__all__ = ['PixelRange', 'Pictures', 'is_deep', 'range_for', 'to_bytes', 'check_range', 'Extremes', 'extremes', 'shared_range',
+           'is_deep_colour', 'ImageFiles']
 
 # %% ../../nbs/data/pictures.ipynb #10832502
 class Pictures(ABC):
@@ -81,6 +81,83 @@ class Pictures(ABC):
     def fingerprint(self) -> str:
         "A digest of the pictures' content."
 
+# %% ../../nbs/data/pictures.ipynb #70716f76
+PixelRange: TypeAlias = tuple[float, float]
+
+
+def is_deep(image: Image.Image) -> bool:
+    "Whether a picture is grey with more than 8 bits."
+    return image.mode in ("I", "F") or image.mode.startswith("I;16")
+
+# %% ../../nbs/data/pictures.ipynb #b2e68098
+def range_for(low: float, high: float, *, is_whole: bool) -> PixelRange:
+    "Black and white, for values that run from `low` to `high`."
+    if low >= 0 and is_whole:
+        n_bits = int(high).bit_length()
+        if 8 <= n_bits <= 16:
+            return 0, 2**n_bits - 1
+    if low >= 0 and not is_whole:
+        for white in (1, 255):
+            if white / 2 < high <= white:
+                return 0, white
+    if high > low:
+        return low, high
+    return min(low, 0), max(high, 1)  # all values are the same
+
+# %% ../../nbs/data/pictures.ipynb #bb44a04a
+def to_bytes(values: Array, pixel_range: PixelRange) -> Array:
+    "Values as 0 to 255."
+    black, white = pixel_range
+    is_whole = values.dtype.kind != "f"
+    width = white - black + 1 if is_whole else white - black  # 0 to 4095 is 4096 values
+    steps = (values.astype(float) - black) * 256 / width
+    return np.nan_to_num(steps).clip(0, 255).astype(np.uint8)
+
+# %% ../../nbs/data/pictures.ipynb #4c75cbad
+def check_range(given: Any) -> PixelRange:
+    "A `pixel_range` as two numbers."
+    try:
+        black, white = map(float, given)
+    except (TypeError, ValueError):
+        black = white = np.nan
+    if not -np.inf < black < white < np.inf:
+        raise ValueError(f"pixel_range is {given!r}. Give black and then white, such as (0, 4095).")
+    return black, white
+
+# %% ../../nbs/data/pictures.ipynb #e56c48e1
+class Extremes(NamedTuple):
+    "A deep picture's lowest and highest finite values, and whether they are whole."
+
+    low: float
+    high: float
+    is_whole: bool
+
+
+def extremes(image: Image.Image) -> Extremes:
+    values = np.asarray(image)
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    return Extremes(float(low), float(high), is_whole=values.dtype.kind != "f")
+
+# %% ../../nbs/data/pictures.ipynb #1eae1623
+def shared_range(found: Sequence[Extremes]) -> PixelRange:
+    "One range for pictures with these `extremes`."
+    lows, highs, are_whole = np.array(found).T
+    black, white = range_for(lows.min(), highs.max(), is_whole=are_whole.all())
+    nearly_black = (white - black) / 15
+    n_dark = int((highs - black < nearly_black).sum())
+    if n_dark > len(found) / 4:
+        raise ValueError(
+            f"On the data set's scale from {black:g} to {white:g}, {n_dark:,} of {len(found):,} "
+            "deep pictures are nearly black. Set pixel_range, or save them all at one depth."
+        )
+    return black, white
+
+# %% ../../nbs/data/pictures.ipynb #4c6de5ff
+def is_deep_colour(file: Image.Image) -> bool:
+    "Whether a file that is not yet decoded has several channels of 16 bits."
+    return not is_deep(file) and ";16" in str(getattr(file, "tile", ""))
+
 # %% ../../nbs/data/pictures.ipynb #f3360cec
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
@@ -113,16 +190,16 @@ class _Scale:
         found = []
         for path in progress(self.paths, desc="Finding the pictures' scale"):
             with _opened(path) as file:
-                if depth.is_deep(file):
-                    found.append(depth.extremes(file))
-        return depth.shared_range(found)
+                if is_deep(file):
+                    found.append(extremes(file))
+        return shared_range(found)
 
     @cached_property
     def has_bright_colour(self) -> bool:
         "Whether any picture in 16-bit colour uses more than 12 bits."
         for path in self.paths:
             with _opened(path) as file:
-                if depth.is_deep_colour(file):
+                if is_deep_colour(file):
                     high_byte = np.asarray(file.convert("RGB")).max()
                     if high_byte >= 2 ** (12 - 8):
                         return True
@@ -131,25 +208,20 @@ class _Scale:
 # %% ../../nbs/data/pictures.ipynb #9cac523e
 def _read(path: Path, scale: _Scale) -> Image.Image:
     with _opened(path) as file:
-        if depth.is_deep_colour(file) and not scale.has_bright_colour:
+        if is_deep_colour(file) and not scale.has_bright_colour:
             raise ValueError(
                 f"{path} keeps 12 bits or fewer in 16-bit colour, and would be read as black. "
                 "Save the pictures with 8 bits, or in grey."
             )
         image = ImageOps.exif_transpose(file)
-        if depth.is_deep(image):
-            image = Image.fromarray(depth.to_bytes(np.asarray(image), scale.pixel_range))
+        if is_deep(image):
+            image = Image.fromarray(to_bytes(np.asarray(image), scale.pixel_range))
         return _as_rgb(image)
-
-
-def read_image(path: PathLike) -> Image.Image:
-    "Decode one image file as RGB. A deep one gets a scale of its own."
-    return ImageFiles([path])[0]
 
 
 def _is_deep(path: Path) -> bool:
     with _opened(path) as file:
-        return depth.is_deep(file)
+        return is_deep(file)
 
 # %% ../../nbs/data/pictures.ipynb #08aa125d
 _JPEG_START = b"\xff\xd8"
@@ -184,7 +256,7 @@ class ImageFiles(Pictures):
 
     def __init__(self, paths: Iterable[PathLike], *, pixel_range: PixelRange | None = None) -> None:
         self.paths = tuple(Path(path).absolute() for path in paths)
-        given = None if pixel_range is None else depth.check_range(pixel_range)
+        given = None if pixel_range is None else check_range(pixel_range)
         if given and not any(map(_is_deep, self.paths)):
             raise ValueError("pixel_range is for grey pictures of over 8 bits. Leave it out.")
         self._scale = _Scale(self.paths, given)

@@ -5,7 +5,9 @@
 # %% ../../nbs/data/shapes.ipynb #b6a7f5b6
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -13,13 +15,13 @@ from PIL import Image, ImageDraw
 from ..common.arrays import Array
 from ..common.errors import check_choice, check_count
 from .dataset import ConceptDataset
-from .shape_edits import Scene, ShapeEditor
-from .splits import SPLITS
+from .fields import SPLITS, Edit
 
 # %% auto #0
-__all__ = ['FACTORS', 'TASKS', 'shapes']
+__all__ = ['Scene', 'FACTORS', 'TASKS', 'shapes']
 
 # %% ../../nbs/data/shapes.ipynb #b11b40b2
+Scene: TypeAlias = tuple[str, ...]
 FACTORS = {
     "shape": ("circle", "square", "triangle"),
     "color": ("red", "blue", "green"),
@@ -73,6 +75,16 @@ def _draw(scene: Scene, jitter: Array, size: int) -> Image.Image:
     else:
         pen.rectangle((left, top, right, bottom), fill)
     return image.reduce(4)
+
+# %% ../../nbs/data/shapes.ipynb #6d339988
+def _edits(task: str, size: int, scenes: list[Scene], jitter: Array, row: int) -> Iterator[Edit]:
+    scene = scenes[row]
+    for (factor, values), old in zip(FACTORS.items(), scene, strict=True):
+        others = [value for value in values if value != old]
+        for new in others:
+            changed = tuple(new if value == old else value for value in scene)
+            concepts = {f"{factor}_{old}": 0, f"{factor}_{new}": 1}
+            yield Edit(_draw(changed, jitter[row], size), concepts, _classify(task, changed))
 
 # %% ../../nbs/data/shapes.ipynb #57fe41d6
 _MAX_BYTES = 2 * 10**9
@@ -145,5 +157,5 @@ def shapes(
         exclusive=groups,
         split=np.repeat(SPLITS, counts),
         name=f"shapes ({task})",
-        editor=ShapeEditor(FACTORS, scenes, jitter, draw, partial(_classify, task)),
+        editor=partial(_edits, task, size, scenes, jitter),
     )

@@ -16,8 +16,8 @@ from ..common.errors import as_list, check_choice, listing
 from ..common.files import PathLike, user_path
 from .dataset import ConceptDataset
 from .download import fetch_archive, fetch_file
+from .fields import SPLITS
 from .pictures import ImageFiles
-from .splits import SPLITS
 from ..tables.sheets import read_sheet
 
 # %% auto #0

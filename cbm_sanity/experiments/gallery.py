@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..checks.edits.following import follows
-from ..checks.edits.pairs import Pairs, check_pairs
+from ..checks.edits.metrics import Pairs, check_pairs, follows
 from ..common.arrays import Array
 from ..common.display import plot_text, show
 from ..common.errors import check_count

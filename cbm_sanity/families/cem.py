@@ -11,8 +11,7 @@ from torch.nn import functional as F
 
 from .family import Family, Network, arrays, corrected
 from ..models.cbm import Model
-from ..models.phases import Batch, Phase
-from ..models.recipe import ResolvedRecipe
+from ..models.recipe import Batch, Phase, ResolvedRecipe
 from ..models.regimes import concept_loss
 from ..readout.bound_heads import EmbeddingHead
 

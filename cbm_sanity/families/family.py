@@ -16,8 +16,7 @@ from torch.nn import functional as F
 from ..common.arrays import Array
 from ..common.errors import check_count, check_number
 from ..models.cbm import Model
-from ..models.phases import Batch, Phase
-from ..models.recipe import ResolvedRecipe
+from ..models.recipe import Batch, Phase, ResolvedRecipe
 
 # %% auto #0
 __all__ = ['Network', 'DNN', 'Family', 'corrected', 'arrays', 'BlackBox']

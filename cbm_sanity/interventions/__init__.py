@@ -13,7 +13,6 @@ __all__ = ['intervene', 'intervention_curve', 'oracle', 'Expert', 'LLM', 'Strate
 from .alignment import AlignmentResult, align
 from .answers import Expert, oracle
 from .cases import Budget, Cases
-from .kflip import KFlip, Score
 from .llm import LLM
 from cbm_sanity.interventions.metrics import (
     accuracy,
@@ -21,19 +20,25 @@ from cbm_sanity.interventions.metrics import (
     delta_accuracy,
     gain,
     net_work_automated,
-    selective_accuracy,
-)
-from cbm_sanity.interventions.plots import (
     plot_alignment_comparison,
     plot_concept_discovery,
     plot_intervention_curve,
     plot_regime_comparison,
     plot_selective_classification,
+    selective_accuracy,
 )
 from .propagation import propagate
 from .runner import InterventionResult, intervene, intervention_curve
 from .selective import SelectiveResult, abstain, selective_classification
-from .strategies import MostUncertain, Ordered, Random, Safeguards, Strategy
+from cbm_sanity.interventions.strategies import (
+    KFlip,
+    MostUncertain,
+    Ordered,
+    Random,
+    Safeguards,
+    Score,
+    Strategy,
+)
 
 _all_ = [
     "intervene", "intervention_curve", "oracle", "Expert", "LLM",

@@ -5,7 +5,6 @@
 # %% ../../nbs/interventions/alignment.ipynb #e974280f
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,20 +46,24 @@ def _read_constraint(readout: Readout, name: str, given: Constraint) -> tuple[in
     label, sign = given if isinstance(given, tuple | list) else (1, given)
     check_choice(f"sign for {name},", sign, (1, -1))
     k = position("concept", name, readout.concept_names)
-    if any(k in columns for columns in readout.categories.values()):
-        warnings.warn(
-            f"{name} is part of a categorical concept, whose other members can make up for "
-            "its weight. Give those the opposite sign too.",
-            stacklevel=4,
-        )
     return k, position("class", label, readout.class_names), sign
+
+# %% ../../nbs/interventions/alignment.ipynb #20478666
+def _signs(readout: Readout, constraints: Constraints) -> list[tuple[int, int, int]]:
+    "The concept, class and sign of each constraint, and of those that they imply."
+    signs = [_read_constraint(readout, name, given) for name, given in constraints.items()]
+    for category, columns in readout.categories.items():
+        named = {k: (y, sign) for k, y, sign in signs if k in columns}
+        if len({y for y, _ in named.values()}) > 1:
+            raise ValueError(f"The constraints on {category} name several classes. Keep to one.")
+        signs += [(k, y, -sign) for y, sign in named.values() for k in columns if k not in named]
+    return signs
 
 # %% ../../nbs/interventions/alignment.ipynb #0d80fac0
 def _bounds(readout: Readout, constraints: Constraints) -> _Bounds:
     shape = len(readout.class_names), len(readout.concept_names) + 1
     low, high = np.full(shape, -np.inf), np.full(shape, np.inf)
-    for name, given in constraints.items():
-        k, y, sign = _read_constraint(readout, name, given)
+    for k, y, sign in _signs(readout, constraints):
         if sign > 0:
             high[:, k] = 0
         else:
@@ -240,7 +243,8 @@ def align(readout: Readout, constraints: Constraints, *, training: Any) -> Align
     constraints
         For each concept's name, a class and a sign. `{"red": ("apple", +1)}` says that red never
         lowers the probability of apple, and −1 that it never raises it. With two classes, a sign
-        alone refers to the second.
+        alone refers to the second. A member of a categorical concept is set against the members
+        that are not named, and all that concept's constraints must name one class.
     training
         The annotations and labels to fit: a data set's `train`, or a `Readout` of those rows.
 

@@ -9,16 +9,17 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
 from ..common.arrays import Array
 from ..common.errors import as_list, check_count, check_number
-from .doubt import concept_doubts
 from ..readout import Readout
+from ..readout.scales import quantile_levels
 
 # %% auto #0
-__all__ = ['read_budgets', 'Budget', 'Cases']
+__all__ = ['read_budgets', 'Budget', 'presence', 'concept_doubts', 'Alternatives', 'mirrored', 'flipped', 'Cases']
 
 # %% ../../nbs/interventions/cases.ipynb #a285179d
 def _limit(name: str, given: float | None, most: int) -> int:
@@ -132,6 +133,72 @@ def _granted(wanted: Array, urgency: Array | None, budget: Budget) -> Array:
     granted = np.zeros_like(wanted)
     granted[queue] = np.clip(budget.concepts - wanted_by_those_ahead, 0, wanted[queue])
     return granted
+
+# %% ../../nbs/interventions/cases.ipynb #2a87fa12
+def presence(readout: Readout, model: int) -> Array:
+    "How surely a model has each concept as present (N × K), from 0 to 1."
+    if readout.scale != "score":
+        return readout.probabilities[model]
+    scores, cuts = readout.probs[model], readout.cuts[model]
+    absent, present = quantile_levels(scores, readout.concepts)
+    is_above = scores > cuts
+    reach = np.where(is_above, present - cuts, cuts - absent)
+    sureness = np.divide(np.abs(scores - cuts), reach, out=np.ones(reach.shape), where=reach > 0)
+    return 0.5 + np.where(is_above, 0.5, -0.5) * np.minimum(sureness, 1)
+
+# %% ../../nbs/interventions/cases.ipynb #ab71309f
+def concept_doubts(readout: Readout, model: int) -> Array:
+    "For each example and whole concept, the chance that the model is wrong about it."
+    chances = presence(readout, model)
+    doubts = np.minimum(chances, 1 - chances.astype(float))
+    for columns in readout.categories.values():
+        members = chances[:, columns].astype(float)
+        top = members.max(axis=1) / np.maximum(members.sum(axis=1), 1)
+        doubts[:, columns] = 1 - top[:, None]
+    doubts[:, np.isin(readout.concept_names, readout.graded)] = 0.5
+    return readout.by_concept(doubts)
+
+# %% ../../nbs/interventions/cases.ipynb #e2e33b93
+class Alternatives(NamedTuple):
+    "N × K values for the head: as the model has them, and if it were wrong."
+
+    held: Array
+    other: Array
+
+
+def _top_two_exchanged(values: Array, margins: Array) -> Array:
+    rows, top_two = np.arange(len(values))[:, None], np.argsort(-margins, kind="stable")[:, :2]
+    exchanged = values.copy()
+    exchanged[rows, top_two] = values[rows, top_two[:, ::-1]]
+    return exchanged
+
+
+def mirrored(readout: Readout, model: int) -> Alternatives:
+    "The model's scores, and their mirror images."
+    scores = readout.probs[model]
+    other = (2 * readout.cuts[model]).astype(scores.dtype) - scores
+    for columns in readout.categories.values():
+        margins = readout.margins(model, columns)
+        moves = (_top_two_exchanged(margins, margins) - margins) * readout.spreads[model, columns]
+        other[:, columns] = scores[:, columns] + moves
+    for k in map(readout.concept_names.index, readout.graded):
+        grades = scores[:, k]
+        other[:, k] = grades + np.where(grades > np.median(grades), -1, 1) * grades.std()
+    return Alternatives(scores, other)
+
+# %% ../../nbs/interventions/cases.ipynb #c32f3619
+def flipped(readout: Readout, model: int) -> Alternatives:
+    "The model's decisions and their opposites, on its own scale."
+    scores, decisions = readout.probs[model], readout.decisions(model)
+    opposites = ~decisions
+    for columns in readout.categories.values():
+        margins = readout.margins(model, columns)
+        opposites[:, columns] = _top_two_exchanged(decisions[:, columns], margins)
+    absent, present = readout.levels[model].astype(scores.dtype)
+    is_graded, moved = np.isin(readout.concept_names, readout.graded), mirrored(readout, model)
+    held = np.where(is_graded, moved.held, np.where(decisions, present, absent))
+    other = np.where(is_graded, moved.other, np.where(opposites, present, absent))
+    return Alternatives(held, other)
 
 # %% ../../nbs/interventions/cases.ipynb #ed7d3e4b
 @dataclass(frozen=True, eq=False)

@@ -19,10 +19,16 @@ from ..common.arrays import Array, to_array
 from ..common.display import BLUE, ORANGE, axes, name_rows, progress
 from ..common.errors import check_choice, check_count, check_number, position
 from .answers import Answerer, oracle, read_answers, with_implied
-from .cases import Budget, Cases, read_budgets
-from .doubt import presence
-from .kflip import KFlip, Score
-from .strategies import MostUncertain, Ordered, Random, Safeguards, Strategy
+from .cases import Budget, Cases, presence, read_budgets
+from cbm_sanity.interventions.strategies import (
+    KFlip,
+    MostUncertain,
+    Ordered,
+    Random,
+    Safeguards,
+    Score,
+    Strategy,
+)
 from ..readout import Readout
 
 if TYPE_CHECKING:

@@ -5,20 +5,25 @@
 # %% ../../nbs/interventions/strategies.ipynb #56503c5a
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from functools import lru_cache, partial
+from itertools import combinations
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from ..common.arrays import Array
+from ..common.arrays import Array, distinct_rows
+from ..common.display import progress
 from ..common.errors import as_list, check_choice, check_names, check_number
-from .cases import Cases
+from .cases import Alternatives, Cases, flipped, mirrored
 from .propagation import propagate
 from ..readout import Readout
 
 # %% auto #0
-__all__ = ['Strategy', 'MostUncertain', 'Random', 'Ordered', 'Safeguards']
+__all__ = ['MAX_SUBSETS', 'PRUNED_SUBSETS', 'Strategy', 'MostUncertain', 'Random', 'Ordered', 'Safeguards', 'KFlip', 'Score']
 
 # %% ../../nbs/interventions/strategies.ipynb #9c59f78f
 class Strategy:
@@ -238,3 +243,216 @@ class Safeguards(Strategy):
         abstains = confidence <= 1 - self.abstention_threshold
         priority = np.where(abstains[:, None], cases.uncertainty, -np.inf)
         return cases.choose(priority, urgency=-confidence)
+
+# %% ../../nbs/interventions/strategies.ipynb #f156588c
+class _Subsets(NamedTuple):
+    members: Array  # subsets × candidates booleans, the empty set first
+    parents: list[tuple[int, int]]  # for each but the first: the rest of it, and its last member
+    within: sparse.csr_array  # whether the column's subset lies in the row's
+
+
+def _up_to(k: int, items: tuple[int, ...]) -> list[tuple[int, ...]]:
+    return [subset for size in range(k + 1) for subset in combinations(items, size)]
+
+
+@lru_cache(maxsize=8)
+def _subsets(n: int, k: int) -> _Subsets:
+    "The subsets of up to k among n candidates."
+    listed = _up_to(k, tuple(range(n)))
+    places = {subset: place for place, subset in enumerate(listed)}
+    members = np.zeros((len(listed), n), bool)
+    parts = []
+    for place, subset in enumerate(listed):
+        members[place, list(subset)] = True
+        parts.append([places[part] for part in _up_to(k, subset)])
+    columns, row_starts = np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+    within = sparse.csr_array((np.ones(len(columns)), columns, row_starts))
+    parents = [(places[subset[:-1]], subset[-1]) for subset in listed[1:]]
+    return _Subsets(members, parents, within)
+
+# %% ../../nbs/interventions/strategies.ipynb #f2a80e77
+def _expected(changes: Array, inverse: Array, doubts: Array, subsets: _Subsets) -> Array:
+    """Each subset's score, as subsets × rows.
+
+    `changes` is d, as flip sets × distinct rows, and `inverse` says which of those each row is.
+    `doubts` is f, as candidates × rows.
+    """
+    signs = (-1.0) ** subsets.members.sum(axis=1, keepdims=True)
+    moebius = signs * (subsets.within @ (signs * changes))
+    products = np.ones((len(signs), len(inverse)))
+    for place, (parent, last) in enumerate(subsets.parents, 1):
+        np.multiply(products[parent], doubts[last], out=products[place])
+    products *= moebius.take(inverse, axis=1)
+    return subsets.within @ products
+
+# %% ../../nbs/interventions/strategies.ipynb #566134e0
+def _outputs(
+    cases: Cases, values: Alternatives, rows: Array, candidates: Array, members: Array
+) -> Iterator[Array]:
+    "For each subset in `members`, the head's outputs with those candidates of each row flipped."
+    concepts = cases.readout.whole_concepts.values()
+    width = max(map(len, concepts))
+    columns = np.array([np.resize(own, width) for own in concepts])  # the narrower ones repeat
+    held, other, places = values.held[rows], values.other[rows], np.arange(len(rows))[:, None]
+    for subset in members:
+        cells = places, columns[candidates[:, subset]].reshape(len(rows), -1)
+        inputs = held.copy()
+        inputs[cells] = other[cells]
+        yield cases.readout.logits(cases.model, inputs, rows)
+
+
+def _distinct(
+    cases: Cases, values: Alternatives, rows: Array, candidates: Array
+) -> tuple[Array, Array]:
+    "The first of each set of rows that share d, and the set that each row is in."
+    readout = cases.readout
+    # A head that reads more than the concepts may tell any two rows apart.
+    identity = rows if readout.reads_more(cases.model) else np.zeros_like(rows)
+    runners_up = [values.other[rows][:, columns] for columns in readout.categories.values()]
+    return distinct_rows(np.column_stack([identity, values.held[rows], candidates, *runners_up]))
+
+# %% ../../nbs/interventions/strategies.ipynb #dda4df4e
+def _flip_scores(
+    values: Alternatives, cases: Cases, rows: Array, candidates: Array, subsets: _Subsets
+) -> Array:
+    "KFlip's scores, as subsets × rows."
+    task = cases.readout.target
+    first, inverse = _distinct(cases, values, rows, candidates)
+    outputs = _outputs(cases, values, rows[first], candidates[first], subsets.members)
+    unflipped = task.predict(next(outputs))
+    change = task.differs if task.is_discrete else np.subtract
+    later = [change(task.predict(output), unflipped) for output in outputs]
+    changes = np.array([change(unflipped, unflipped), *later])
+    doubts = np.take_along_axis(cases.doubts[rows], candidates, axis=1).T.copy()
+    mean = _expected(changes, inverse, doubts, subsets)
+    if task.is_discrete:
+        return mean
+    mean_square = _expected(changes**2, inverse, doubts, subsets)
+    return np.sqrt(np.maximum(mean_square - mean**2, 0))
+
+# %% ../../nbs/interventions/strategies.ipynb #ee192198
+MAX_SUBSETS, PRUNED_SUBSETS = 4096, 512
+
+
+def _n_subsets(n: int, k: int) -> int:
+    return sum(math.comb(n, size) for size in range(k + 1))
+
+
+def _n_candidates(cases: Cases) -> int:
+    "How many of each example's concepts are searched."
+    k, total = cases.budget.k, len(cases.readout.whole_concepts)
+    if _n_subsets(total, k) <= MAX_SUBSETS:
+        return total
+    n = max(n for n in range(min(total, 32)) if _n_subsets(n, k) <= PRUNED_SUBSETS)
+    cases.notes.append(
+        f"{total} concepts at k = {k} make over {MAX_SUBSETS:,} subsets, so the search was pruned "
+        f"to each example's {n} most uncertain concepts."
+    )
+    return n
+
+# %% ../../nbs/interventions/strategies.ipynb #1f6e0d94
+_Scorer = Callable[[Cases, Array, Array, _Subsets], Array]
+_TIE = 1e-12  # scores this close are equal
+_SCORES_AT_ONCE = 2**22
+
+
+def _search(cases: Cases, scorer: _Scorer, exact: bool) -> Array:
+    "Propose each example's best subset, if its score reaches the threshold."
+    doubts, n = cases.doubts, _n_candidates(cases)
+    k = min(cases.budget.k, n)
+    by_doubt = np.argsort(-doubts, axis=1, kind="stable")
+    candidates, subsets = np.sort(by_doubt[:, :n], axis=1), _subsets(n, k)
+    first_allowed = _n_subsets(n, k - 1) if exact else 1  # past the smaller, or the empty, subsets
+    mask, best = np.zeros(doubts.shape, bool), np.zeros(len(doubts))
+    block = _SCORES_AT_ONCE // len(subsets.members)
+    for start in progress(range(0, len(doubts), block), desc="Searching subsets"):
+        rows = np.arange(start, min(start + block, len(doubts)))
+        scores = scorer(cases, rows, candidates[rows], subsets)[first_allowed:]
+        best[rows] = scores.max(axis=0)
+        winners = first_allowed + (scores >= best[rows] - _TIE).argmax(axis=0)
+        mask[rows[:, None], candidates[rows]] = subsets.members[winners]
+    if exact:  # a pruned search may have fewer than k candidates
+        np.put_along_axis(mask, by_doubt[:, n : cases.budget.k], True, axis=1)
+    mask &= (best >= cases.score_threshold - _TIE)[:, None]
+    priority = np.where(mask, doubts, -np.inf)[:, cases.readout.owners]
+    return cases.choose(priority, urgency=best, whole=True)
+
+# %% ../../nbs/interventions/strategies.ipynb #9fa5b189
+@dataclass
+class KFlip(Strategy):
+    """The strategy `"up_to_k"`: ask about the concepts most likely to change the label.
+
+    An example's score is the chance that the answers to its best subset change its prediction,
+    and the default `score_threshold` is 0.2. For regression the score is the standard deviation
+    of the predicted number, and the default is 0. Past 4,096 subsets, the search is pruned to
+    each example's most uncertain concepts, with a warning.
+
+    Parameters
+    ----------
+    exact
+        Whether a subset has exactly k concepts, as in the strategy `"exactly_k"`. Otherwise it is
+        the smallest of the best.
+
+    Examples
+    --------
+    >>> from cbm_sanity.interventions import KFlip, intervene
+    >>> from cbm_sanity import LinearHead, Readout
+    >>> probs = [[0.4, 0.9], [0.9, 0.5], [0.1, 0.5]]
+    >>> truth = [[1, 1], [1, 0], [0, 1]]
+    >>> head = LinearHead([[20, 0]], [-10])  # the label is the first concept
+    >>> readout = Readout(probs, head, concepts=truth, labels=[1, 1, 0])
+    >>> intervene(readout, k=2, strategy=KFlip()).mask.astype(int).tolist()
+    [[1, 0], [0, 0], [0, 0]]
+    >>> intervene(readout, k=2, strategy=KFlip(exact=True)).mask.astype(int).tolist()
+    [[1, 1], [0, 0], [0, 0]]
+    """
+
+    exact: bool = False
+
+    score_threshold = 0.2
+
+    def propose(self, cases: Cases) -> Array:
+        values = flipped(cases.readout, cases.model)
+        return _search(cases, partial(_flip_scores, values), self.exact)
+
+# %% ../../nbs/interventions/strategies.ipynb #73eced0f
+def _inversion_moves(
+    values: Alternatives, cases: Cases, rows: Array, candidates: Array, subsets: _Subsets
+) -> Array:
+    "Score's scores, as subsets × rows. Only the largest subsets get one."
+    sizes = subsets.members.sum(axis=1)
+    largest = np.flatnonzero(sizes == sizes.max())
+    before = cases.beliefs(values.held[rows], rows)
+    outputs = _outputs(cases, values, rows, candidates, subsets.members[largest])
+    moves = np.zeros((len(sizes), len(rows)))
+    for place, output in zip(largest, outputs, strict=True):
+        after = cases.readout.target.beliefs(output)
+        moves[place] = np.abs(after - before).max(axis=1)
+    return moves
+
+
+@dataclass
+class Score(Strategy):
+    """The strategy `"score"`: ask about the k concepts whose inversion moves the label most.
+
+    Inverting turns a probability p into 1 − p. An example's score is the largest move of a label's
+    probability, and the default `score_threshold` is 0.2. For regression it is the move of the
+    predicted number, and the default is 0. The search is pruned as that of `KFlip` is.
+
+    Examples
+    --------
+    >>> from cbm_sanity.interventions import Score, intervene
+    >>> from cbm_sanity import LinearHead, Readout
+    >>> probs = [[0.4, 0.9], [0.9, 0.5], [0.1, 0.5]]
+    >>> truth = [[1, 1], [1, 0], [0, 1]]
+    >>> head = LinearHead([[20, 0]], [-10])  # the label is the first concept
+    >>> readout = Readout(probs, head, concepts=truth, labels=[1, 1, 0])
+    >>> intervene(readout, k=1, strategy=Score()).mask.astype(int).tolist()
+    [[1, 0], [1, 0], [1, 0]]
+    """
+
+    score_threshold = 0.2
+
+    def propose(self, cases: Cases) -> Array:
+        values = mirrored(cases.readout, cases.model)
+        return _search(cases, partial(_inversion_moves, values), exact=True)

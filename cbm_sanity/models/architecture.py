@@ -17,20 +17,18 @@ from ..common.errors import check_choice, check_count
 from ..common.files import digest
 from ..data.dataset import ConceptDataset
 from cbm_sanity.models.backbones import (
+    GroupPooling,
     Standardize,
+    SudokuDNN,
+    TextCNN,
+    digit_reader,
     mlp,
+    robot_cnn,
+    robot_dnn,
     small_cnn,
     timm_backbone,
     timm_config,
     timm_weights,
-)
-from cbm_sanity.models.benchmark import (
-    GroupPooling,
-    SudokuDNN,
-    TextCNN,
-    digit_reader,
-    robot_cnn,
-    robot_dnn,
 )
 from .cbm import Features, concept_layer, output_size
 from .custom import ModuleSource, build_module, module_fingerprint

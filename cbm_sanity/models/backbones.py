@@ -6,14 +6,24 @@
 from __future__ import annotations
 
 import math
+import re
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..common.arrays import Array
+from ..data.sudoku import MAX_BLOCK_SIZE, units
 
 # %% auto #0
-__all__ = ['Standardize', 'small_cnn', 'mlp', 'timm_config', 'timm_weights', 'timm_backbone']
+__all__ = ['MAX_WORDS', 'N_HASHES', 'MISREAD_RATE', 'Standardize', 'small_cnn', 'mlp', 'timm_config', 'timm_weights',
+           'timm_backbone', 'robot_cnn', 'robot_dnn', 'digit_reader', 'word_ids', 'TextCNN', 'GroupPooling',
+           'SudokuDNN']
 
 # %% ../../nbs/models/backbones.ipynb #3d71ec95
 class Standardize(nn.Module):
@@ -94,3 +104,168 @@ def timm_backbone(name: str, *, pretrained: bool) -> nn.Module:
     mean = torch.tensor(config.mean).view(3, 1, 1)
     scale = torch.tensor(config.std).view(3, 1, 1)
     return nn.Sequential(Standardize(mean, scale), network)
+
+# %% ../../nbs/models/backbones.ipynb #2c1c1a4a
+def _convolutions(pool: bool) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for channels_in, channels_out in [(3, 16), (16, 32), (32, 64)]:
+        layers += [nn.Conv2d(channels_in, channels_out, 3, padding=1), nn.ReLU(True)]
+        if pool:
+            layers.append(nn.MaxPool2d(2))
+    return [*layers, nn.Flatten()]
+
+
+def robot_cnn(shape: tuple[int, ...]) -> nn.Module:
+    "The robot detector's backbone."
+    return nn.Sequential(*_convolutions(pool=min(shape[1:]) >= 128))
+
+
+def robot_dnn(shape: tuple[int, ...]) -> nn.Module:
+    "The robot baseline's backbone."
+    hidden = nn.Linear(64 * (shape[1] // 8) * (shape[2] // 8), 128)
+    return nn.Sequential(*_convolutions(pool=True), hidden, nn.ReLU(), nn.Dropout(0.5))
+
+# %% ../../nbs/models/backbones.ipynb #bd21da55
+class _Warp(nn.Module):
+    "A picture as grey ink on black, which is distorted in training."
+
+    spread: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("spread", torch.tensor([0.1, 0.1, 0.05]), persistent=False)
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        ink = 1 - pictures[:, :1]
+        if not self.training:
+            return ink
+        noise = torch.randn(len(ink), 2, 3, device=ink.device) * self.spread
+        grid = F.affine_grid(torch.eye(2, 3, device=ink.device) + noise, list(ink.shape), False)
+        bends = 0.06 * torch.randn(len(ink), 2, 4, 4, device=ink.device)
+        bends = F.interpolate(bends, ink.shape[2:], mode="bilinear").permute(0, 2, 3, 1)
+        return F.grid_sample(ink, grid + bends, align_corners=False)
+
+# %% ../../nbs/models/backbones.ipynb #2202a405
+class _Residual(nn.Sequential):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs + super().forward(inputs)
+
+
+def digit_reader(shape: tuple[int, ...]) -> nn.Module:
+    "A backbone for pictures of one cell."
+
+    def block(channels_in: int, channels_out: int, stride: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(channels_in, channels_out, 3, stride, padding=1)
+        return [convolution, nn.BatchNorm2d(channels_out), nn.ReLU()]
+
+    layers = [
+        _Warp(),
+        *block(1, 24, 2),
+        _Residual(*block(24, 24, 1)),
+        *block(24, 32, 2),
+        nn.Flatten(),
+    ]
+    size = 32 * math.ceil(shape[1] / 4) * math.ceil(shape[2] / 4)
+    return nn.Sequential(*layers, nn.Dropout(0.3), nn.Linear(size, 128), nn.ReLU())
+
+# %% ../../nbs/models/backbones.ipynb #92463495
+MAX_WORDS, N_HASHES = 512, 4095
+
+
+def word_ids(texts: Any) -> Array:
+    "The texts' hashed words and punctuation, padded with 0 to one length."
+    words = [re.findall(r"[^\W_]+|[.,;]", text.casefold()) for text in texts]
+    longest = max(map(len, words))
+    if longest > MAX_WORDS:
+        raise ValueError(
+            f"A text has {longest} words, and text_cnn takes {MAX_WORDS}. Use an encoder."
+        )
+    length = 32 * math.ceil(longest / 32)
+    ids = np.zeros((len(words), length), np.float32)
+    for row, text in zip(ids, words, strict=True):
+        row[: len(text)] = [1 + zlib.crc32(word.encode()) % N_HASHES for word in text]
+    return ids
+
+# %% ../../nbs/models/backbones.ipynb #e95ded5a
+class TextCNN(nn.Module):
+    "A backbone for `word_ids`."
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(1 + N_HASHES, 24, padding_idx=0)
+        self.convolution = nn.Conv1d(24, 192, 7, padding=3)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        embedded = self.embedding(ids.long()).mT  # n × 24 × words
+        return self.convolution(embedded).max(dim=2).values.relu()
+
+# %% ../../nbs/models/backbones.ipynb #49ab50eb
+MISREAD_RATE = 0.02
+
+
+def _board_side(shape: tuple[int, ...]) -> int:
+    for block_size in range(2, MAX_BLOCK_SIZE + 1):
+        side = block_size**2
+        if shape[0] in (side**2, side**3):  # digits, or their probabilities
+            return side
+    raise ValueError(f"This backbone takes Sudoku boards, not {shape[0]} features. Use mlp.")
+
+
+def _cells(boards: Tensor, side: int, training: bool) -> Tensor:
+    "Each cell's tempered probabilities: n × cells × digits."
+    if boards.shape[1] == side**2:
+        return F.one_hot((boards.long() - 1).clamp(min=0), side).float()
+    probs = boards.unflatten(1, (side**2, side))
+    if training:
+        wrong = F.one_hot(torch.randint_like(probs[..., 0], side).long(), side)
+        kept = 10 ** (-0.2 - 2.8 * torch.rand_like(probs[..., :1]))  # from 0.001 to 0.63
+        is_misread = torch.rand_like(kept) < MISREAD_RATE
+        probs = torch.where(is_misread, kept * probs + (1 - kept) * wrong, probs)
+    return probs**0.25
+
+# %% ../../nbs/models/backbones.ipynb #f51f228a
+class GroupPooling(nn.Module):
+    "A detector with the same number of outputs for each unit that is among the concepts."
+
+    members: Tensor
+
+    def __init__(
+        self, shape: tuple[int, ...], concept_names: Sequence[str], n_outputs: int
+    ) -> None:
+        super().__init__()
+        self.side = _board_side(shape)
+        cells_of = units(math.isqrt(self.side))
+        are_units = all(name in cells_of for name in concept_names)
+        if not are_units or n_outputs % len(concept_names) != 0:
+            raise ValueError("group_pooling detects Sudoku's concepts. For a dnn, use sudoku_dnn.")
+        members = np.array([cells_of[name] for name in concept_names])  # K × side
+        self.register_buffer("members", torch.tensor(members))
+        self.embedding = nn.Linear(self.side, 16)
+        nn.init.normal_(self.embedding.weight)
+        width = n_outputs // len(concept_names)
+        self.judge = nn.Sequential(
+            nn.BatchNorm1d(32), nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, width)
+        )
+
+    def forward(self, boards: Tensor) -> Tensor:
+        cells = self.embedding(_cells(boards, self.side, self.training))  # n × cells × 16
+        groups = cells.index_select(1, self.members.flatten()).unflatten(1, self.members.shape)
+        pooled = torch.cat([groups.mean(dim=2), groups.max(dim=2).values], dim=2)  # n × K × 32
+        return self.judge(pooled.flatten(0, 1)).reshape(len(boards), -1)
+
+# %% ../../nbs/models/backbones.ipynb #ed53288d
+class SudokuDNN(nn.Module):
+    "The Sudoku baseline's backbone: an embedding, three convolutions and a global average."
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.side = _board_side(shape)
+        layers: list[nn.Module] = [nn.Conv2d(self.side, 16, 1)]
+        for channels_in, channels_out in [(16, 64), (64, 128), (128, 128)]:
+            layers += [nn.Conv2d(channels_in, channels_out, 3, padding=1), nn.ReLU()]
+        pool = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        self.layers = nn.Sequential(*layers, *pool, nn.Linear(128, 128), nn.ReLU())
+
+    def forward(self, boards: Tensor) -> Tensor:
+        cells = _cells(boards, self.side, self.training)
+        return self.layers(cells.mT.unflatten(2, (self.side, self.side)))

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
 
 from ..common.errors import check_choice, check_count, check_number, listing
 from .architecture import Architecture
 
 # %% auto #0
 __all__ = ['REGIME_OPTIONS', 'TWO_STAGE_REGIMES', 'set_options', 'Recipe', 'regime_options', 'takes_features', 'resolve_recipe',
-           'ResolvedRecipe']
+           'ResolvedRecipe', 'Batch', 'Phase']
 
 # %% ../../nbs/models/recipe.ipynb #af9aa0c5
 _MULTIHEAD = {"lam": 1.0, "n_heads": 5, "concept_dropout": 0.2}
@@ -238,3 +241,24 @@ class ResolvedRecipe:
         "From a recipe whose defaults `resolve_recipe` has filled in."
         names = {field.name for field in fields(cls)}
         return cls(**{name: value for name, value in set_options(recipe).items() if name in names})
+
+# %% ../../nbs/models/recipe.ipynb #eec839c3
+class Batch(NamedTuple):
+    "What a loss sees of n examples."
+
+    code: Tensor  # the detector's output
+    concepts: Tensor  # n × K, NaN where missing
+    labels: Tensor  # n
+    rows: Tensor  # n positions in the data set
+    n_train: int = 1
+    offsets: Tensor | float = 0  # added to the concept logits in the concept loss alone
+
+# %% ../../nbs/models/recipe.ipynb #73d85a95
+@dataclass(frozen=True)
+class Phase:
+    "A stretch of training under one loss."
+
+    loss: Callable[[Any, Batch, ResolvedRecipe], Tensor]  # first comes its family's own model
+    epochs: int
+    trains: Literal["all", "detector", "heads"] = "all"
+    weight_decay: float = 0

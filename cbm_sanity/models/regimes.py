@@ -15,8 +15,7 @@ from torch.nn import functional as F
 from ..common.arrays import Array
 from ..common.stats import balanced_accuracy, symbol_entropies
 from .cbm import CBM, Model
-from .phases import Batch, Phase
-from .recipe import ResolvedRecipe
+from .recipe import Batch, Phase, ResolvedRecipe
 
 # %% auto #0
 __all__ = ['concept_loss', 'label_loss', 'true_concepts', 'independent_loss', 'sequential_loss', 'joint_loss', 'unreliability',

@@ -25,8 +25,7 @@ from ..models.architecture import Architecture, build_detector
 from ..models.backbones import Standardize
 from ..models.cbm import Model
 from ..models.custom import ModuleSource, seeded
-from ..models.phases import Phase
-from ..models.recipe import Recipe, ResolvedRecipe, set_options, takes_features
+from ..models.recipe import Phase, Recipe, ResolvedRecipe, set_options, takes_features
 from ..models.regimes import schedule, unreliability
 from ..readout import Readout
 from ..readout.heads import Head

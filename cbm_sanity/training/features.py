@@ -21,7 +21,7 @@ from cbm_sanity.models.architecture import (
     input_shape,
     network_fingerprint,
 )
-from ..models.benchmark import word_ids
+from ..models.backbones import word_ids
 from ..models.custom import seeded
 from .devices import place
 from .encoders import encode_texts, encoder_files

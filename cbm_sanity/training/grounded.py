@@ -15,8 +15,7 @@ from torch import Tensor
 from ..common.arrays import Array, distinct_rows
 from ..data.dataset import ConceptDataset
 from ..models.cbm import Model
-from ..models.phases import Batch, Phase
-from ..models.recipe import ResolvedRecipe
+from ..models.recipe import Batch, Phase, ResolvedRecipe
 
 # %% auto #0
 __all__ = ['MIN_CORRELATION', 'MIN_ROWS', 'PENALTY_WEIGHT', 'WEIGHT_DECAY', 'togetherness', 'log_odds', 'partner_offsets',

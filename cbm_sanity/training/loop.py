@@ -22,8 +22,7 @@ from ..common.files import check_writable
 from ..data.dataset import ConceptDataset
 from ..models.cbm import Model
 from ..models.custom import seeded
-from ..models.phases import Batch, Phase
-from ..models.recipe import ResolvedRecipe
+from ..models.recipe import Batch, Phase, ResolvedRecipe
 from .devices import forward
 from .feeds import ArrayFeed, Feed, infer, moved
 from .steps import Step

@@ -17,7 +17,7 @@ from ..common.arrays import Array
 from ..common.display import progress
 from ..common.files import digest
 from ..data.dataset import ConceptDataset
-from ..data.sudoku.pictures import BoardPictures
+from ..data.sudoku import BoardPictures
 from .store import cached_features
 
 # %% auto #0

@@ -17,8 +17,7 @@ from ..common.files import cache_folder, digest, locked
 from ..data.dataset import ConceptDataset
 from ..models.cbm import Model
 from ..models.custom import seeded
-from ..models.phases import Batch, Phase
-from ..models.recipe import ResolvedRecipe
+from ..models.recipe import Batch, Phase, ResolvedRecipe
 from .feeds import ArrayFeed, Feed, moved
 from .loop import Trainer, prefixed, shuffled_batches
 from .store import Info, cached_entry, write_entry

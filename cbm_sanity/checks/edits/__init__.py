@@ -9,8 +9,14 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from .following import Cells, concept_table, mean_by_edit, overall_metrics
-from .pairs import Pairs, check_pairs
+from cbm_sanity.checks.edits.metrics import (
+    Cells,
+    Pairs,
+    check_pairs,
+    concept_table,
+    mean_by_edit,
+    overall_metrics,
+)
 from .result import EditResult, with_findings
 from ..preparation import with_copies_grouped
 from ...common.errors import check_choice, check_number

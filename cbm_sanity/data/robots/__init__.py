@@ -5,22 +5,34 @@
 # %% ../../../nbs/data/robots/robots.ipynb #03649c91
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from ...common.arrays import Array
 from ...common.errors import as_list, check_choice, listing
 from ..dataset import ConceptDataset
-from .catalogue import Annotator, make_catalogue
-from .edits import RobotEditor
-from .labels import ROBOT_CONCEPTS, LabelFormula
+from ..fields import Edit
+from cbm_sanity.data.robots.labels import (
+    ROBOT_CONCEPTS,
+    Annotator,
+    Catalogue,
+    LabelFormula,
+    catalogue_of,
+    kind_of,
+    make_catalogue,
+    robot_at,
+)
 from .pictures import Painter
 from .texts import Writer
-from ..sampling import sample
+from ..splits import sample
 
 # %% auto #0
-__all__ = ['PRESET_EXCLUDED_CONCEPTS', 'robots', 'published_robots', 'published_robot_texts']
+__all__ = ['PRESET_EXCLUDED_CONCEPTS', 'RobotEditor', 'robots', 'published_robots', 'published_robot_texts']
 
 # %% ../../../nbs/data/robots/robots.ipynb #d8ac0488
 _UNUSED_FEATURES = ("has_elbows", "hand_shape")
@@ -45,6 +57,37 @@ def _apply_preset(data: ConceptDataset, preset: str, expanded: Sequence[str]) ->
         spared = tuple(f"{feature}_" for feature in expanded)
         excluded = [name for name in excluded if not name.startswith(spared)]
     return data.drop_concepts(excluded)
+
+# %% ../../../nbs/data/robots/robots.ipynb #54c6b536
+@dataclass(frozen=True, eq=False)
+class RobotEditor:
+    "Edits a `catalogue`, which has a column of values for each feature."
+
+    catalogue: Catalogue
+    make_input: Callable[[Mapping[str, str], int], Image.Image | str]  # in the style of a row
+    concepts: Callable[[Catalogue], Mapping[str, Array]]
+    formula: LabelFormula
+
+    def __call__(self, row: int) -> Iterator[Edit]:
+        robot = robot_at(self.catalogue, row)
+        rng, old = np.random.default_rng(row), self._present(robot)
+        for feature, value in robot.items():
+            others = [other for other in self.values[feature] if kind_of(other) != kind_of(value)]
+            if others:
+                changed = robot | {feature: others[rng.integers(len(others))]}
+                new = self._present(changed)
+                concepts = dict.fromkeys(old - new, 0) | dict.fromkeys(new - old, 1)
+                label = self.formula.labels(catalogue_of(changed), rng)[0]
+                yield Edit(self.make_input(changed, row), concepts, int(label))
+
+    @cached_property
+    def values(self) -> dict[str, list[str]]:
+        "The values that each feature takes."
+        return {feature: np.unique(column).tolist() for feature, column in self.catalogue.items()}
+
+    def _present(self, robot: Mapping[str, str]) -> set[str]:
+        columns = self.concepts(catalogue_of(robot))
+        return {name for name, column in columns.items() if column[0]}
 
 # %% ../../../nbs/data/robots/robots.ipynb #b6ca4569
 def _style_options(data_type: str, by_type: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -15,20 +15,7 @@ from ...common.errors import check_choice
 from .labels import Catalogue, catalogue_size, kind_of, robot_at
 
 # %% auto #0
-__all__ = ['TEXT_CONCEPTS', 'describe', 'Writer']
-
-# %% ../../../nbs/data/robots/texts.ipynb #af123c46
-TEXT_CONCEPTS = {
-    "head_shape": ("head_is_square", "square"),
-    "body_shape": ("body_is_square", "square"),
-    "has_knees": ("has_knees", "true"),
-    "has_elbows": ("has_elbows", "true"),
-    "has_antennae": ("has_antennae", "true"),
-    "ears_shape": ("ears_is_triangle", "triangle"),
-    "mouth_type": ("mouth_is_open", "open"),
-    "hand_shape": ("hands_are_pointy", "edgy"),
-    "foot_shape": ("foot_is_pointy", "pointy"),
-}
+__all__ = ['describe', 'Writer']
 
 # %% ../../../nbs/data/robots/texts.ipynb #6972f7f8
 _PHRASES = {

@@ -14,8 +14,7 @@ from ...common.arrays import Array
 from ...common.errors import listing
 from ...common.files import PathLike, user_path
 from ..dataset import ConceptDataset
-from ..depth import PixelRange
-from ..pictures import ImageFiles
+from ..pictures import ImageFiles, PixelRange
 from .features import read_features
 from .pictures import PictureFolder, first_pictures, picture_paths
 from .roles import choose_concepts, choose_inputs, free_columns, refuse_unclear
