@@ -13,7 +13,7 @@ from .family import Family, Network, arrays, corrected
 from ..models.cbm import Model
 from ..models.recipe import Batch, Phase, ResolvedRecipe
 from ..models.regimes import concept_loss
-from ..readout.bound_heads import EmbeddingHead
+from ..readout.heads import EmbeddingHead
 
 # %% auto #0
 __all__ = ['CEM_FAMILY', 'mix', 'CEM']

@@ -13,7 +13,7 @@ from .family import Family, Network, arrays
 from ..models.cbm import Model
 from ..models.recipe import Batch, Phase, ResolvedRecipe
 from ..models.regimes import concept_loss, true_concepts
-from ..readout.bound_heads import EnergyHead
+from ..readout.heads import EnergyHead
 
 # %% auto #0
 __all__ = ['N_RIVALS', 'FLIP_RATE', 'ECBM_FAMILY', 'ECBM']

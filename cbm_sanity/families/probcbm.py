@@ -13,7 +13,7 @@ from .family import Family, Network, arrays, corrected
 from ..models.cbm import Model
 from ..models.recipe import Batch, Phase, ResolvedRecipe
 from ..models.regimes import concept_loss
-from ..readout.bound_heads import AnchorHead
+from ..readout.heads import AnchorHead
 
 # %% auto #0
 __all__ = ['DIVERGENCE_WEIGHT', 'PROBCBM_FAMILY', 'anchor_margin', 'ProbCBM']

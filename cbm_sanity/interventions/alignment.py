@@ -52,7 +52,7 @@ def _read_constraint(readout: Readout, name: str, given: Constraint) -> tuple[in
 def _signs(readout: Readout, constraints: Constraints) -> list[tuple[int, int, int]]:
     "The concept, class and sign of each constraint, and of those that they imply."
     signs = [_read_constraint(readout, name, given) for name, given in constraints.items()]
-    for category, columns in readout.categories.items():
+    for category, columns in readout.schema.categories.items():
         named = {k: (y, sign) for k, y, sign in signs if k in columns}
         if len({y for y, _ in named.values()}) > 1:
             raise ValueError(f"The constraints on {category} name several classes. Keep to one.")
@@ -208,7 +208,7 @@ class AlignmentResult(Result):
 # %% ../../nbs/interventions/alignment.ipynb #2ba8b97d
 def _lines(readout: Readout, model: int, annotations: Array) -> tuple[Array, Array]:
     "For each concept, the intercept and the slope from an annotation to a model's score."
-    intercepts, present = readout.levels[model].astype(float)
+    intercepts, present = readout.scaling.levels[model].astype(float)
     slopes = present - intercepts
     for k in map(readout.concept_names.index, readout.graded):
         if isinstance(readout.corrections, str):
@@ -262,7 +262,7 @@ def align(readout: Readout, constraints: Constraints, *, training: Any) -> Align
     >>> align(readout, {"concept_0": +1}, training=readout).sentence  # against the data
     'Alignment takes accuracy from 75.0% to 50.0%.'
     """
-    readout.require_classes("Alignment")
+    readout.target.require_classes("Alignment")
     readout.head(0)  # refuses a readout without heads
     for names in ("concept_names", "class_names"):
         if getattr(training, names) != getattr(readout, names):

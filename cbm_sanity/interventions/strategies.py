@@ -126,8 +126,10 @@ class Random(Strategy):
 
     def propose(self, cases: Cases) -> Array:
         n_examples, readout = len(cases.probs), cases.readout
-        priority = cases.rng.random((n_examples, len(readout.whole_concepts)))
-        return cases.choose(priority[:, readout.owners], urgency=cases.rng.random(n_examples))
+        priority = cases.rng.random((n_examples, len(readout.schema.whole_concepts)))
+        return cases.choose(
+            priority[:, readout.schema.owners], urgency=cases.rng.random(n_examples)
+        )
 
 # %% ../../nbs/interventions/strategies.ipynb #46da1fb5
 def _benefits(readout: Readout, model: int) -> Array:
@@ -138,15 +140,15 @@ def _benefits(readout: Readout, model: int) -> Array:
         return readout.target.merit(readout.logits(model, concepts), readout.labels)
 
     merits = [
-        merit(np.where(readout.owners == j, truth, scores))
-        for j in range(len(readout.whole_concepts))
+        merit(np.where(readout.schema.owners == j, truth, scores))
+        for j in range(len(readout.schema.whole_concepts))
     ]
     return np.column_stack(merits) - merit(scores)[:, None]
 
 # %% ../../nbs/interventions/strategies.ipynb #90c01a72
 def _learn_order(readout: Readout, model: int) -> list[str]:
     "The names of the whole concepts, the most helpful first."
-    names, benefits = list(readout.whole_concepts), _benefits(readout, model)
+    names, benefits = list(readout.schema.whole_concepts), _benefits(readout, model)
     predictions = readout.predict(model, readout.probs[model])
     is_wrong = readout.target.differs(predictions, readout.labels)
     is_helped = is_wrong & (benefits.max(axis=1) > 1e-9)
@@ -199,7 +201,7 @@ class Ordered(Strategy):
             raise ValueError("Ordered learns its order. Pass validation=, or Ordered(order=names).")
         priority = np.full(cases.probs.shape, -np.inf)
         columns = {name: [k] for k, name in enumerate(cases.readout.concept_names)}
-        columns |= cases.readout.categories
+        columns |= cases.readout.schema.categories
         for place, name in enumerate(check_names("ordered concept", names, len(names))):
             check_choice("concept", name, columns)
             priority[:, columns[name]] = -place
@@ -236,8 +238,8 @@ class Safeguards(Strategy):
 
     def propose(self, cases: Cases) -> Array:
         check_number("abstention_threshold", self.abstention_threshold, 0, 1)
-        cases.readout.require_classes("The safeguards strategy")
-        cases.readout.require_probabilities("The safeguards strategy")
+        cases.readout.target.require_classes("The safeguards strategy")
+        cases.readout.scaling.require_probabilities("The safeguards strategy")
         seed = int(cases.rng.integers(2**32))
         confidence = propagate(cases.readout, model=cases.model, seed=seed).max(axis=1)
         abstains = confidence <= 1 - self.abstention_threshold
@@ -290,7 +292,7 @@ def _outputs(
     cases: Cases, values: Alternatives, rows: Array, candidates: Array, members: Array
 ) -> Iterator[Array]:
     "For each subset in `members`, the head's outputs with those candidates of each row flipped."
-    concepts = cases.readout.whole_concepts.values()
+    concepts = cases.readout.schema.whole_concepts.values()
     width = max(map(len, concepts))
     columns = np.array([np.resize(own, width) for own in concepts])  # the narrower ones repeat
     held, other, places = values.held[rows], values.other[rows], np.arange(len(rows))[:, None]
@@ -308,7 +310,7 @@ def _distinct(
     readout = cases.readout
     # A head that reads more than the concepts may tell any two rows apart.
     identity = rows if readout.reads_more(cases.model) else np.zeros_like(rows)
-    runners_up = [values.other[rows][:, columns] for columns in readout.categories.values()]
+    runners_up = [values.other[rows][:, columns] for columns in readout.schema.categories.values()]
     return distinct_rows(np.column_stack([identity, values.held[rows], candidates, *runners_up]))
 
 # %% ../../nbs/interventions/strategies.ipynb #dda4df4e
@@ -340,7 +342,7 @@ def _n_subsets(n: int, k: int) -> int:
 
 def _n_candidates(cases: Cases) -> int:
     "How many of each example's concepts are searched."
-    k, total = cases.budget.k, len(cases.readout.whole_concepts)
+    k, total = cases.budget.k, len(cases.readout.schema.whole_concepts)
     if _n_subsets(total, k) <= MAX_SUBSETS:
         return total
     n = max(n for n in range(min(total, 32)) if _n_subsets(n, k) <= PRUNED_SUBSETS)
@@ -374,7 +376,7 @@ def _search(cases: Cases, scorer: _Scorer, exact: bool) -> Array:
     if exact:  # a pruned search may have fewer than k candidates
         np.put_along_axis(mask, by_doubt[:, n : cases.budget.k], True, axis=1)
     mask &= (best >= cases.score_threshold - _TIE)[:, None]
-    priority = np.where(mask, doubts, -np.inf)[:, cases.readout.owners]
+    priority = np.where(mask, doubts, -np.inf)[:, cases.readout.schema.owners]
     return cases.choose(priority, urgency=best, whole=True)
 
 # %% ../../nbs/interventions/strategies.ipynb #9fa5b189

@@ -59,6 +59,11 @@ class Pairs:
     after: Readout
 
     @cached_property
+    def truth(self) -> Array:
+        "The annotations before the edits, with NaN for the graded concepts."
+        return self.before.schema.yes_or_no(self.before.concepts)
+
+    @cached_property
     def direction(self) -> Array:
         "1 where a concept came or rose, −1 where it went or fell, and else 0."
         return np.nan_to_num(np.sign(self.after.concepts - self.before.concepts))
@@ -102,7 +107,7 @@ class Pairs:
         pooled = self._pooled
         if pooled.scale != "score":
             return np.split(pooled.probabilities[model], 2)
-        absent, present = pooled.levels[model]
+        absent, present = pooled.scaling.levels[model]
         span = np.where(present == absent, np.inf, present - absent)
         return np.split(np.clip((pooled.probs[model] - absent) / span, 0, 1), 2)
 
@@ -194,7 +199,7 @@ def label_moves(pairs: Pairs, model: int) -> Array:
 # %% ../../../nbs/checks/edits/metrics.ipynb #69b4ebed
 def compared_cells(pairs: Pairs) -> tuple[Array, Array]:
     "Weights (N × K) for the present concepts whose own part is hidden, and for the others."
-    units, is_there = pairs.before.units, pairs.before.yes_or_no == 1
+    units, is_there = pairs.before.units, pairs.truth == 1
     own = pairs.hidden & is_there
     other = pairs.untouched & is_there & pairs.hidden.any(axis=1, keepdims=True)
 
@@ -232,7 +237,7 @@ class Cells:
 
     def expected(self, column: int) -> Estimate:
         "The share of a concept's edits that its errors before the edits leave room for."
-        return expected_share(self.detected[:, column], self.pairs.before.yes_or_no[:, column])
+        return expected_share(self.detected[:, column], self.pairs.truth[:, column])
 
     def n_units(self, rows: Array | np.bool_) -> int:
         "How many independent examples these edits come from."
