@@ -3,9 +3,10 @@
 import copy
 import json
 import multiprocessing
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import measure_gpu
 import numpy as np
@@ -44,6 +45,24 @@ def test_a_card_that_torch_cannot_use(unusable_card):
         assert devices.choose_device("auto") == CPU
     with pytest.raises(ValueError, match=r"no kernel image.*device=cpu"):
         devices.choose_device("cuda:0")
+
+
+@pytest.mark.parametrize("new_card", [0, 1])
+def test_bf16_is_asked_of_the_card_that_computes(new_card, monkeypatch):
+    current, casts = [0], []
+
+    @contextmanager
+    def noting(where, value):
+        where.append(value)
+        yield
+        where.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", lambda card: noting(current, card.index))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current[-1] == new_card)
+    monkeypatch.setattr(torch, "autocast", lambda _, dtype: noting(casts, current[-1]))
+    inputs = SimpleNamespace(is_cuda=True, device=torch.device("cuda:1"))
+    cast_on = devices.forward(lambda _: torch.tensor(casts), inputs)
+    assert cast_on.tolist() == ([1] if new_card == 1 else [])
 
 
 def test_make_gpu_without_a_card(unusable_card, tmp_path):

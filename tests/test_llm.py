@@ -74,6 +74,8 @@ def envelope(provider, text, ending):
     if provider == "gemini" and ending == "blocked":
         return {"promptFeedback": {"blockReason": reason}}
     candidate = {"content": {"role": "model", "parts": [{"text": text}]}, "finishReason": reason}
+    if reason == "CONTINUATION":
+        candidate["continuationToken"] = "bW9yZQ=="
     return {
         "gemini": {"candidates": [candidate]},
         "openai": {"choices": [{"index": 0, "message": message, "finish_reason": reason}]},
@@ -175,7 +177,52 @@ def test_too_many_calls_or_no_key_are_refused_before_any_call(service, monkeypat
     assert not service.seen
 
 
-def test_a_cut_off_reply_is_used_and_the_rest_is_asked_again(service):
+@pytest.mark.parametrize("event", ["slow", 504])
+def test_a_batch_that_times_out_is_halved(service, event):
+    service.script, llm = [event], service.llm(batch_size=5, timeout=1)
+    assert intervene(READOUT, answerer=llm).accuracy_after == 1
+    assert service.batches[-2:] == [[250, 10, 240], [20, 230]] and llm.counts["calls"] == 3
+
+
+def test_time_outs_in_a_row_end_the_run(service):
+    service.script = [504] * 9
+    with pytest.raises(ConnectionError, match="Raise timeout"):
+        intervene(READOUT, answerer=service.llm(batch_size=5))
+    assert list(map(len, service.batches)) == [5, 3, 2, 1]
+
+
+def test_the_address_in_the_environment_is_used_and_keys_the_cache(service, monkeypatch, capsys):
+    provider = service.llm().provider
+    prefix = {"gemini": "GOOGLE_GEMINI"}.get(provider.provider, provider.provider.upper())
+    monkeypatch.setenv(f"{prefix}_BASE_URL", provider.base_url)
+    intervene(READOUT, answerer=service.llm(base_url=None))
+    assert "at 127.0.0.1" in capsys.readouterr().out
+    assert intervene(READOUT, answerer=service.llm(max_calls=0)).accuracy_after == 1
+    for elsewhere in (f"{provider.base_url}/other", ""):
+        monkeypatch.setenv(f"{prefix}_BASE_URL", elsewhere)
+        with pytest.raises(ValueError, match="makes 3 calls"):
+            intervene(READOUT, answerer=service.llm(base_url=None, max_calls=0))
+
+
+def test_an_answer_that_the_first_release_cached_is_found(cache):
+    (cache / "llm").mkdir(parents=True)
+    (cache / "llm" / "3f96036ee14fd137dde2abcd2faeff8d.json").write_text("[1.0, 0.0]")
+    llm = LLM(["A bright robot."], provider="openai", model="m", max_calls=0)
+    assert llm(READOUT.take([0]), np.ones((1, 2), bool)).tolist() == [[1, 0]]
+
+
+@pytest.mark.filterwarnings("ignore:.*is not a valid FinishReason")
+def test_a_finished_reply_with_an_unknown_reason_is_used_only_if_it_is_whole(service, monkeypatch):
+    monkeypatch.setitem(ENDINGS[service.llm().provider.provider], "whole", "eos_token")
+    assert intervene(READOUT, answerer=service.llm()).accuracy_after == 1
+    assert len(service.batches) == 3
+    assert not len(llm_module.read_start('[{"red": 1}, {"red": 0}]', ["red"], 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*is not a valid FinishReason")
+@pytest.mark.parametrize("geminis_word", ["MAX_TOKENS", "CONTINUATION"])
+def test_a_cut_off_reply_is_used_and_the_rest_is_asked_again(service, monkeypatch, geminis_word):
+    monkeypatch.setitem(ENDINGS["gemini"], "cut", geminis_word)
     service.longest_reply, llm = 90, service.llm(batch_size=5)
     assert intervene(READOUT, answerer=llm).accuracy_after == 1
     assert service.batches == [[250, 10, 240, 20, 230], [240, 20], [230]]
@@ -226,12 +273,14 @@ parser.add_argument("--model")
 if me.name == "fake_codex":
     assert sys.argv.pop(1) == "exec"
     parser.add_argument("--skip-git-repo-check", action="store_true", required=True)
+    parser.add_argument("--ephemeral", action="store_true", required=True)
     parser.add_argument("--sandbox", choices=["read-only"], required=True)
     parser.add_argument("--image", nargs="+", action="extend")
     parser.add_argument("prompt", choices=["-"])
 else:
     parser.add_argument("-p", action="store_true", required=True)
     parser.add_argument("--output-format", choices=["json"], required=True)
+    parser.add_argument("--no-session-persistence", action="store_true", required=True)
     parser.add_argument("--tools", choices=["Read"], required=True)
     parser.add_argument("--strict-mcp-config", action="store_true", required=True)
 flags, prompt = parser.parse_args(), sys.stdin.read()

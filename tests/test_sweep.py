@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -6,15 +7,18 @@ import sys
 import threading
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
+import dask
 import nbformat
 import pandas as pd
 import psutil
 import pytest
+import typer
 from conftest import BIN, command
 from distributed import LocalCluster
-from nbformat.v4 import new_code_cell, new_notebook, new_output
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from cbm_sanity import read_records
 from cbm_sanity.cli.collect import collect
@@ -22,6 +26,7 @@ from cbm_sanity.cli.sweep import sweep_command
 from cbm_sanity.common.files import to_json
 from cbm_sanity.experiments import run, workers
 from cbm_sanity.experiments.grid import _defaults, plan, read_flags
+from cbm_sanity.experiments.jobs import job_cluster, job_settings
 from cbm_sanity.experiments.record import RECORD_TYPE
 
 # It notes each start, waits while its hold file exists, and fails while its fail file does.
@@ -81,6 +86,10 @@ def test_a_failed_point_is_kept_and_only_it_runs_again(tmp_path):
     (tmp_path / "fail2").unlink()
     half = tmp_path / "records/toy__x=3.ipynb"
     half.write_text(half.read_text()[:300])
+    with pytest.raises(FileExistsError, match=r"x=3\.ipynb has no record"):
+        sweep_command("toy.ipynb", grid=["x=1,2,3"])
+    assert len(half.read_text()) == 300
+    half.unlink()
     for _ in range(2):
         assert command("cbm-sanity", *SWEEP).returncode == 0
     assert sorted(x for x, _ in starts()) == [1, 2, 2, 3, 3]
@@ -92,17 +101,84 @@ def test_a_failed_point_is_kept_and_only_it_runs_again(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--slim"]])
-def test_a_finished_point_is_kept_with_a_warning_when_its_inputs_change(tmp_path, flags):
+def test_a_finished_point_is_kept_and_named_when_its_inputs_change(tmp_path, flags):
     table, notebook = tmp_path / "mine.csv", tmp_path / "toy.ipynb"
     table.write_text("a,b\n")
     sweep = ["cbm-sanity", "sweep", "toy.ipynb", "--set", "data_dir=mine.csv", *flags]
     assert command(*sweep).returncode == 0 and not command(*sweep).stderr
     table.write_text("a,c\n")
     os.utime(table, (0, 0))  # as a file from a backup is
-    assert "mine.csv has changed" in command(*sweep).stderr
+    done = command(*sweep)
+    assert done.returncode == 2 and "data_dir has changed" in done.stderr
+    table.write_text("a,b\n")
     notebook.write_text(notebook.read_text().replace("x = 0", "x = 5"))
     done = command(*sweep)
     assert done.returncode == 0 and "code has changed" in done.stderr and len(starts()) == 1
+
+
+def add_notes(path, place):
+    "Add a remark and a cell that failed, as in Jupyter. Return the file's new content."
+    notebook = nbformat.read(path, 4)
+    error = new_output("error", ename="NameError", evalue="plt", traceback=[])
+    notebook.cells[place:place] = [new_markdown_cell("Odd!"), new_code_cell("plt", outputs=[error])]
+    nbformat.write(notebook, path)
+    return path.read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*code has changed")
+def test_notes_in_a_finished_or_a_failed_point_are_never_lost(tmp_path):
+    def sweep():
+        sweep_command("toy.ipynb", grid=["x=1"])
+
+    done, failed = (tmp_path / f"records/toy__x=1{end}.ipynb" for end in ("", ".failed"))
+    (tmp_path / "fail1").touch()
+    with pytest.raises(typer.Exit):
+        sweep()
+    debugged = add_notes(failed, 99)
+    with pytest.raises(typer.Exit):
+        sweep()
+    assert (tmp_path / "records/toy__x=1.failed-2.ipynb").exists()
+    (tmp_path / "fail1").unlink()
+    sweep()
+    assert set(done.parent.iterdir()) == {done, failed} and failed.read_bytes() == debugged
+    annotated = add_notes(done, 99)
+    sweep()
+    assert done.read_bytes() == annotated and read_records(done)["square"][0] == 1
+    annotated = add_notes(done, 0)
+    with pytest.raises(FileExistsError, match="replaces no notebook"):
+        sweep()
+    assert done.read_bytes() == annotated and len(starts()) == 3
+
+
+def test_a_run_that_fails_after_its_record_has_none(tmp_path):
+    notebook = nbformat.read("toy.ipynb", 4)
+    notebook.cells.append(new_code_cell("1 / 0"))
+    nbformat.write(notebook, "toy.ipynb")
+    with pytest.raises(typer.Exit):
+        sweep_command("toy.ipynb")
+    with pytest.raises(ValueError, match="has no record"):
+        read_records("records/toy.failed.ipynb")
+
+
+@pytest.mark.parametrize("out", [".", "not/there/yet"])
+def test_a_read_only_folder_is_refused_before_any_point_runs(out, monkeypatch):
+    def refuse(*args):  # a mode would not stop root
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    with pytest.raises(OSError, match="Read-only"):
+        sweep_command("toy.ipynb", grid=["x=1"], out=Path(out))
+    assert not starts()
+
+
+def test_a_kernel_of_another_environment_is_not_used(tmp_path, monkeypatch):
+    kernel = tmp_path / "jupyter/kernels/python3"
+    kernel.mkdir(parents=True)
+    spec = {"argv": ["false", "{connection_file}"], "display_name": "Other", "language": "python"}
+    (kernel / "kernel.json").write_text(json.dumps(spec))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    sweep_command("toy.ipynb")
+    assert read_records("records")["square"][0] == 0
 
 
 def finish(point, monkeypatch):
@@ -138,7 +214,7 @@ def test_data_that_an_older_file_replaced_is_noticed(tiny, tmp_path, monkeypatch
     else:
         tiny.picture(50).save(replaced)
     os.utime(replaced, (0, 0))
-    with pytest.warns(UserWarning, match="lam=1.* is kept, but mine.csv has changed"):
+    with pytest.raises(ValueError, match=r"data_dir has changed.*lam=1"):
         sweep_command("05_swap", fixed=[*fixed, "lam=1"])
     finish(second, monkeypatch)
     with pytest.warns(UserWarning, match="The data changed between runs"):
@@ -204,6 +280,105 @@ def test_job_scripts(kind, option, lines):
         done
     )
     assert not starts() and not os.path.exists("records")
+
+
+SITE = """jobqueue:
+  slurm:
+    walltime: "00:30:00"
+    memory: 20GiB
+    job-mem: 21G
+    cores: 6
+    job-extra-directives: [--qos=site]
+    job-script-prologue: [module load site]
+  sge:
+    walltime: "12:00:00"
+    cores: 6
+    resource-spec: h_vmem=20G
+    job-extra-directives: [-l site]
+"""
+
+
+def job_script(kind, flags, site, tmp_path, monkeypatch):
+    (tmp_path / "dask").mkdir()
+    (tmp_path / "dask/jobqueue.yaml").write_text(site)
+    with monkeypatch.context() as patch:
+        patch.setattr(dask.config, "collect", partial(dask.config.collect, [tmp_path / "dask"], {}))
+        job_settings(kind, [])  # loads the library's defaults, which the site's then replace
+        with dask.config.set(dask.config.merge(dask.config.config, dask.config.collect())):
+            settings, _ = job_settings(kind, [*flags, "interface=lo"])
+            with job_cluster(kind, settings) as cluster:
+                return [line.partition(" ")[2] for line in cluster.job_script().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "site", "wanted", "unwanted"),
+    [
+        (
+            "slurm",
+            ["account=0123", "queue=1e3", "job_script_prologue=module load cuda"],
+            "",
+            ["-A 0123", "-p 1e3", "load cuda", "-t 04:00:00", "--mem=8G"],
+            [],
+        ),
+        (
+            "slurm",
+            ["job_extra_directives=--gres=gpu:1", "job-extra-directives=-C a,b;c", "job_cpu=3"],
+            "",
+            ["--gres=gpu:1", "-C a,b;c", "--cpus-per-task=3"],
+            [],
+        ),
+        (
+            "slurm",
+            ["job_extra_directives=--gres=gpu:1"],
+            SITE,
+            [
+                "--qos=site",
+                "--gres=gpu:1",
+                "load site",
+                "-t 00:30:00",
+                "--mem=21G",
+                "--cpus-per-task=6",
+            ],
+            [],
+        ),
+        (
+            "slurm",
+            ["job_extra_directives=", "walltime=90", "memory=1GiB", "cores=2"],
+            SITE,
+            ["-t 90", "--mem=1024M", "--cpus-per-task=2", "load site"],
+            ["--qos=site"],
+        ),
+        (
+            "sge",
+            ["project=007"],
+            SITE,
+            ["-P 007", "-l site", "-l h_vmem=20G", "-l h_rt=12:00:00"],
+            [],
+        ),
+        ("sge", ["resource_spec=gpu=1", "memory=8GiB"], "", ["-l gpu=1,mem_free=8192M"], []),
+        ("sge", ["resource_spec=h_vmem=9G", "memory=9GB"], SITE, ["-l h_vmem=9G"], []),
+    ],
+)
+def test_options_arrive_as_typed_on_top_of_the_sites(
+    kind, flags, site, wanted, unwanted, tmp_path, monkeypatch
+):
+    lines = set(job_script(kind, flags, site, tmp_path, monkeypatch))
+    assert lines >= set(wanted) and not lines & set(unwanted), lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["memory=40GB"], "would have no effect"),
+        (["queue=a", "queue=b"], "given twice"),
+        (["cores=many"], "Cannot read"),
+        (["cores=0"], "cores must be"),
+        (["quue=a"], "refused the cluster's options"),
+    ],
+)
+def test_a_cluster_option_that_cannot_apply(flags, message, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=message):
+        job_script("sge", flags, SITE, tmp_path, monkeypatch)
 
 
 def test_a_job_that_the_queue_refuses(tmp_path, monkeypatch):

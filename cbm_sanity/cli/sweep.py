@@ -17,8 +17,9 @@ from tqdm import tqdm
 
 from ..common.display import progress
 from ..common.errors import listing
+from ..common.files import check_writable
 from ..experiments.grid import changed_data, plan, read_flags
-from ..experiments.jobs import JobWatch, job_cluster, submit
+from ..experiments.jobs import JobWatch, job_cluster, job_settings, submit
 from ..experiments.point import Point
 from ..experiments.record import load_records, warn_of_mixed_data
 from ..experiments.workers import Outcome, run_locally, run_on_dask
@@ -34,12 +35,17 @@ def _refuse_misfits(
         raise ValueError("--cluster-option needs --cluster slurm or --cluster sge.")
 
 
-def _warn_of_changes(finished: Sequence[Point]) -> None:
-    data_names = changed_data(finished)
+def _check_finished(finished: Sequence[Point]) -> None:
+    if stale := changed_data(finished):
+        raise ValueError(
+            f"The data in data_dir has changed, or cannot be read, since these points ran: "
+            f"{listing((point.path.name for point in stale), limit=3)}. Nothing was run. "
+            "Choose another --out, or delete them."
+        )
     for point in finished:
-        if change := point.change or data_names.get(point.path):
+        if point.has_other_code:
             warnings.warn(
-                f"{point.path.name} is kept, but {change} has changed since it ran. "
+                f"{point.path.name} is kept, but the notebook's code has changed since it ran. "
                 "To run it again, delete it or choose another --out.",
                 stacklevel=2,
             )
@@ -105,24 +111,26 @@ def sweep_command(
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
     cluster: Annotated[str | None, typer.Option(help="slurm or sge.")] = None,
     cluster_option: Annotated[
-        list[str] | None, typer.Option(help="NAME=VALUE, for dask-jobqueue.")
+        list[str] | None, typer.Option(help="NAME=VALUE, for dask-jobqueue; repeatable.")
     ] = None,
 ) -> None:
     "Run an experiment over a grid. The exit status is 1 if a point failed, and 2 for bad input."
     _refuse_misfits(scheduler, cluster, workers, cluster_option or [])
-    options = {name: value for name, (value,) in read_flags([], cluster_option or []).items()}
-    if out.exists() and not out.is_dir():
-        raise ValueError(f"--out {out} is a file. Name a folder.")
     axes = read_flags(grid or [], fixed or [])
     points = plan(notebook, axes, out, slim=slim, is_local=not (scheduler or cluster))
     waiting = [point for point in points if not point.is_done]
     to_run = {point.path for point in waiting}
-    _warn_of_changes([point for point in points if point.path not in to_run])
+    _check_finished([point for point in points if point.path not in to_run])
+    if waiting:
+        check_writable(out)
     typer.echo(
         f"Points: {len(points)}. Done: {len(points) - len(waiting)}. To run: {len(waiting)}."
     )
     with ExitStack() as stack:
-        jobs = stack.enter_context(job_cluster(cluster, options)) if cluster and waiting else None
+        jobs = None
+        if cluster and waiting:
+            settings, cores = job_settings(cluster, cluster_option or [])
+            jobs = stack.enter_context(job_cluster(cluster, settings))
         if dry_run:
             _show_plan(points, to_run)
             if jobs:
@@ -131,7 +139,7 @@ def sweep_command(
             return
         out.mkdir(parents=True, exist_ok=True)
         if jobs:
-            outcomes = _run_as_jobs(waiting, jobs, workers, threads or options.get("cores", 1))
+            outcomes = _run_as_jobs(waiting, jobs, workers, threads or cores)
         elif scheduler:
             outcomes = run_on_dask(waiting, scheduler, threads)
         else:

@@ -161,10 +161,18 @@ def plan(
     # These wait for the multi-head models that they start from, so they go last.
     settings.sort(key=lambda setting: setting.get("regime") == "reliability")
     points = [
-        Point(text, setting, out.absolute() / file_name(path.stem, setting), Path.cwd(), slim)
+        Point(
+            text,
+            setting,
+            user_path(out).absolute() / file_name(path.stem, setting),
+            Path.cwd(),
+            slim,
+        )
         for setting in settings
     ]
     waiting = [point for point in points if not point.is_done]
+    for point in waiting:
+        point.check_place()
     if experiment and waiting:
         with warnings.catch_warnings(action="ignore"):  # each notebook shows its own
             _check(experiment, defaults, waiting, is_local)
@@ -181,19 +189,18 @@ def _current_digest(experiment: str, parameters: Mapping[str, Any]) -> str | Non
         return None
 
 
-def changed_data(finished: Sequence[Point]) -> dict[Path, str]:
-    "For the path of each finished point whose data is no longer what it was, that data's name."
+def changed_data(finished: Sequence[Point]) -> list[Point]:
+    "The finished points whose data is no longer what it was."
     current: dict[str, str | None] = {}
-    changed = {}
-    for point in finished:
+
+    def has_changed(point: Point) -> bool:
         defaults, experiment = _defaults(point.path, point.notebook)
-        parameters = defaults | point.parameters
-        record = find_record(point.path) if parameters.get("data_dir") else None
-        if not (experiment and record and "data_digest" in record):
-            continue
+        parameters, record = defaults | point.parameters, find_record(point.path) or {}
+        if not (experiment and parameters.get("data_dir") and "data_digest" in record):
+            return point.has_other_file
         request = record["data_request"]
         if request not in current:
             current[request] = _current_digest(experiment, parameters)
-        if current[request] != record["data_digest"]:
-            changed[point.path] = user_path(str(parameters["data_dir"])).name
-    return changed
+        return current[request] != record["data_digest"]
+
+    return [point for point in finished if has_changed(point)]

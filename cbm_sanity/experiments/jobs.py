@@ -5,6 +5,7 @@
 # %% ../../nbs/experiments/jobs.ipynb #ade7cc5e
 from __future__ import annotations
 
+import ast
 import getpass
 import logging
 import math
@@ -13,48 +14,146 @@ import shutil
 import subprocess
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..common.errors import check_choice, check_count, import_extra
+from ..common.files import user_path
 
 # %% auto #0
-__all__ = ['job_cluster', 'submit', 'JobWatch']
+__all__ = ['read_cluster_options', 'job_settings', 'job_cluster', 'submit', 'JobWatch']
+
+# %% ../../nbs/experiments/jobs.ipynb #ecf981e1
+_LINES = {  # each with the older name that dask-jobqueue also reads
+    "job_extra_directives": "job_extra",
+    "job_script_prologue": "env_extra",
+    "job_directives_skip": "header_skip",
+    "worker_extra_args": "extra",
+}
+_LITERALS = ("cores", "job_cpu", "nanny", "security", "scheduler_options")
+
+
+def _typed(name: str, text: str) -> Any:
+    if name in _LITERALS:
+        return ast.literal_eval(text.capitalize() if text.isalpha() else text)
+    return str(user_path(text)) if name == "log_directory" else text
+
+
+def read_cluster_options(flags: Sequence[str]) -> dict[str, Any]:
+    "dask-jobqueue's arguments, from the texts of `--cluster-option`."
+    options: dict[str, Any] = {}
+    for flag in flags:
+        name, has_value, text = (part.strip() for part in flag.partition("="))
+        name = name.replace("-", "_")
+        name = {old: new for new, old in _LINES.items()}.get(name, name)
+        unreadable = f"Cannot read {flag!r}. Write --cluster-option cores=8, or queue=gpu."
+        if not (name and has_value and (text or name in _LINES)):
+            raise ValueError(unreadable)
+        if name in _LINES:
+            options.setdefault(name, []).append(text)
+        elif name in options:
+            raise ValueError(f"The cluster option {name} is given twice. Keep one.")
+        elif text != "None":
+            try:
+                options[name] = _typed(name, text)
+            except (ValueError, SyntaxError):
+                raise ValueError(unreadable) from None
+    return options
+
+# %% ../../nbs/experiments/jobs.ipynb #0169ca0f
+_DEFAULTS = {"cores": 1, "memory": "8GB", "walltime": "04:00:00"}
+_LIBRARYS_WALLTIME = "00:30:00"
+
+
+def _site(section: str) -> dict[str, Any]:
+    "What is set in a section of dask-jobqueue's configuration."
+    config = import_extra("dask", "cluster").config
+    found = config.get(f"jobqueue.{section}", {})
+    site = {name.replace("-", "_"): value for name, value in found.items() if value}
+    is_set = config.get(f"jobqueue.{section}.walltime", None, config=config.collect())
+    if site.get("walltime") == _LIBRARYS_WALLTIME and not is_set:
+        del site["walltime"]
+    return site
+
+
+def _with_site(options: Mapping[str, Any], site: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: site.get(name, default) for name, default in _DEFAULTS.items()} | dict(
+        options
+    )
+    for name, old_name in _LINES.items():
+        own, theirs = options.get(name, []), site.get(name) or site.get(old_name, [])
+        theirs = [theirs] if isinstance(theirs, str) else theirs
+        settings[name] = [line for line in own if line] if "" in own else [*theirs, *own]
+    # The dashboard has no login, so it is off unless it is asked for.
+    scheduler = {**site.get("scheduler_options", {}), **options.get("scheduler_options", {})}
+    if not scheduler.get("dashboard_address"):
+        scheduler = {"dashboard_address": None, "dashboard": False} | scheduler
+    return settings | {"scheduler_options": scheduler}
 
 # %% ../../nbs/experiments/jobs.ipynb #21ead976
-def _sge_resources(settings: Mapping[str, Any], cores: int) -> str | None:
-    dask = import_extra("dask", "cluster")
-    given = settings.get("resource_spec") or dask.config.get("jobqueue.sge.resource-spec", None)
-    requests = " ".join([given or "", *settings["job_extra_directives"]])
-    if re.search(r"(mem\w*|h_data|h_rss|virtual_free|\bvf)=", requests):
-        return given
-    megabytes = math.ceil(dask.utils.parse_bytes(settings["memory"]) / cores / 2**20)
-    return f"{given},mem_free={megabytes}M" if given else f"mem_free={megabytes}M"
+def _bytes(memory: str) -> int:
+    return import_extra("dask.utils", "cluster").parse_bytes(memory)
+
+
+def _for_slurm(
+    settings: Mapping[str, Any], options: Mapping[str, Any], site: Mapping[str, Any]
+) -> dict[str, Any]:
+    "The site's `job_cpu` and `job_mem` would win over your `cores` and `memory`."
+    cores = options.get("job_cpu") or options.get("cores") or site.get("job_cpu")
+    asked = {"job_cpu": cores or settings["cores"]}
+    if "job_mem" in site and "memory" in options:
+        asked["job_mem"] = options.get(
+            "job_mem", f"{math.ceil(_bytes(options['memory']) / 2**20)}M"
+        )
+    return asked | {"cores": asked["job_cpu"]}
+
+
+def _names_memory(*requests: str) -> bool:
+    return bool(re.search(r"(mem\w*|h_data|h_rss|virtual_free|\bvf)=", " ".join(requests)))
+
+
+def _for_sge(
+    settings: Mapping[str, Any], options: Mapping[str, Any], site: Mapping[str, Any]
+) -> dict[str, Any]:
+    directives = settings["job_extra_directives"]
+    has_slots = any("-pe " in line for line in directives)
+    if options.get("cores", 1) > 1 and not has_slots:
+        raise ValueError("SGE gives cores by name. Add: 'job_extra_directives=-pe NAME CORES'.")
+    cores = settings["cores"] if has_slots else 1
+    resources = options.get("resource_spec") or site.get("resource_spec", "")
+    if not _names_memory(resources, *directives):
+        megabytes = math.ceil(_bytes(settings["memory"]) / cores / 2**20)
+        resources = f"{resources},mem_free={megabytes}M".lstrip(",")
+    elif "memory" in options and not _names_memory(str(dict(options))):
+        raise ValueError(
+            "The site's configuration names SGE's memory resource, so memory would have no effect. "
+            "Ask by that name, as in resource_spec=h_vmem=8G."
+        )
+    return {"cores": cores, "resource_spec": resources or None}
 
 # %% ../../nbs/experiments/jobs.ipynb #011ef4d6
 _CLUSTERS = {"slurm": "SLURMCluster", "sge": "SGECluster"}
 
 
-def job_cluster(kind: str, options: Mapping[str, Any]) -> Any:
-    "A dask-jobqueue cluster that has submitted nothing yet."
+def job_settings(kind: str, flags: Sequence[str]) -> tuple[dict[str, Any], int]:
+    "The arguments of dask-jobqueue's cluster, and the cores that each job gets."
     check_choice("cluster", kind, _CLUSTERS)
-    library = import_extra("dask_jobqueue", "cluster")
-    settings: dict[str, Any] = {"cores": 1, "memory": "8GB", "walltime": "04:00:00", **options}
-    check_count("The cluster option cores", settings["cores"])
-    cores, extra = settings.pop("cores"), settings.get("job_extra_directives", [])
-    settings["job_extra_directives"] = [extra] if isinstance(extra, str) else list(extra)
-    if kind == "slurm":
-        settings["job_cpu"] = cores
-    elif cores > 1 and not any("-pe " in line for line in settings["job_extra_directives"]):
-        raise ValueError("SGE gives cores by name. Add: 'job_extra_directives=-pe NAME CORES'.")
-    scheduler = {"dashboard_address": None, "dashboard": False}
-    scheduler |= settings.pop("scheduler_options", {})
+    import_extra("dask_jobqueue", "cluster")  # which adds its part of the configuration
+    options = read_cluster_options(flags)
+    for name in ("cores", "job_cpu"):
+        check_count(f"The cluster option {name}", options.get(name, 1))
+    site = _site(options.get("config_name", kind))
+    settings = _with_site(options, site)
+    settings |= {"slurm": _for_slurm, "sge": _for_sge}[kind](settings, options, site)
+    cores = settings.pop("cores")
+    return settings, cores
+
+
+def job_cluster(kind: str, settings: Mapping[str, Any]) -> Any:
+    "A dask-jobqueue cluster that has submitted nothing yet."
+    cluster = getattr(import_extra("dask_jobqueue", "cluster"), _CLUSTERS[kind])
     try:
-        if kind == "sge":
-            settings["resource_spec"] = _sge_resources(settings, cores)
-        return getattr(library, _CLUSTERS[kind])(
-            cores=1, processes=1, scheduler_options=scheduler, **settings
-        )
+        return cluster(cores=1, processes=1, **settings)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"dask-jobqueue refused the cluster's options. {error}") from None
 

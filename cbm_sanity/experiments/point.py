@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..common.files import user_path, write_text
+from ..common.files import digest, user_path, write_text
 from .record import find_record
 from ..tables.text import read_text
 
@@ -41,6 +42,24 @@ def _file_digest(path: Path) -> str | None:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
+# %% ../../nbs/experiments/point.ipynb #faf27029
+_SEAL = "cbm_sanity_digest"
+
+
+def _sealed(text: str) -> str:
+    notebook = json.loads(text)
+    notebook["metadata"].pop(_SEAL, None)
+    notebook["metadata"][_SEAL] = digest(notebook)
+    return json.dumps(notebook, ensure_ascii=False, indent=1) + "\n"
+
+
+def _is_sealed(path: Path) -> bool:
+    try:
+        text = path.read_text("utf-8")
+        return text == _sealed(text)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return False
+
 # %% ../../nbs/experiments/point.ipynb #a13225ea
 @dataclass(frozen=True)
 class Point:
@@ -54,13 +73,23 @@ class Point:
 
     @property
     def failed_path(self) -> Path:
-        "Where the notebook goes if it fails."
-        return self.path.with_suffix(".failed.ipynb")
+        "Where the notebook goes if it fails: the first name that holds nothing of the user's."
+        endings = itertools.chain(["failed"], (f"failed-{k}" for k in itertools.count(2)))
+        paths = (self.path.with_suffix(f".{ending}.ipynb") for ending in endings)
+        return next(path for path in paths if not path.exists() or _is_sealed(path))
 
     @property
     def is_done(self) -> bool:
         "Whether the notebook is there, with its record."
         return self.path.is_file() and find_record(self.path) is not None
+
+    def check_place(self) -> None:
+        "Refuse to run if another file has this point's name. It may hold notes."
+        if self.path.exists() and not self.is_done:
+            raise FileExistsError(
+                f"{self.path} has no record, or has an error before it. A sweep replaces no "
+                "notebook. Mend it, delete it, or choose another --out."
+            )
 
     @property
     def data_path(self) -> Path:
@@ -68,16 +97,15 @@ class Point:
         return self.cwd / user_path(str(self.parameters.get("data_dir", "")))
 
     @property
-    def change(self) -> str | None:
-        "What has changed since this finished point ran, apart from data that its record covers."
-        text, table = read_text(self.path), self.data_path
-        if _code(text) != _code(self.notebook):
-            return "the notebook's code"
-        if not table.is_file() or "data_digest" in (find_record(self.path) or {}):
-            return None
-        if known := json.loads(text)["metadata"].get(_FILE_DIGEST):
-            return table.name if known != _file_digest(table) else None
-        return table.name if table.stat().st_mtime > self.path.stat().st_mtime else None
+    def has_other_code(self) -> bool:
+        "Whether this finished point holds other code than the notebook now does."
+        return _code(read_text(self.path)) != _code(self.notebook)
+
+    @property
+    def has_other_file(self) -> bool:
+        "Whether this finished point has a digest of its `data_dir` that no longer holds."
+        known = json.loads(read_text(self.path))["metadata"].get(_FILE_DIGEST)
+        return known is not None and _file_digest(self.data_path) not in (known, None)
 
 # %% ../../nbs/experiments/point.ipynb #cb7c3906
 def _has_picture(data: dict[str, Any]) -> bool:
@@ -107,9 +135,14 @@ _CHILD = """
 import json, os, sys, threading
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
 import papermill
+from jupyter_client import AsyncKernelManager, kernelspec
+class OwnKernel(AsyncKernelManager):
+    def __init__(self, **options):
+        specs = kernelspec.KernelSpecManager(kernel_dirs=[])
+        super().__init__(kernel_spec_manager=specs, **options)
 papermill.execute_notebook(
     *sys.argv[1:3], json.loads(sys.argv[3]), progress_bar=False, request_save_on_cell_execute=False,
-    kernel_name="python3", start_timeout=300,
+    kernel_name="python3", kernel_manager_class=OwnKernel, start_timeout=300,
 )
 """
 
@@ -150,10 +183,11 @@ def run_point(point: Point, environment: Mapping[str, str]) -> str | None:
         cause = _execute(point, result, environment)
         if cause is None and not find_record(result):
             cause = "The notebook ran, but stored no record."
-        text = result.read_text("utf-8") if result.exists() else point.notebook
+        text = (result.read_text("utf-8") if result.exists() else "") or point.notebook
     if cause:
-        write_text(point.failed_path, text)
-    else:
+        write_text(point.failed_path, _sealed(text))
+    elif not point.is_done:
+        point.check_place()
         write_text(point.path, _finished_text(text, point.slim, file_digest))
         point.failed_path.unlink(missing_ok=True)
     return cause

@@ -14,6 +14,7 @@ import subprocess
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib import metadata, resources
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,15 @@ def store_record(summary: str, **content: Any) -> None:
 def find_record(path: Path) -> dict[str, Any] | None:
     "A notebook's record, or None if it has none."
     try:
-        cells = json.loads(read_text(path))["cells"]
-        outputs = [out for cell in cells for out in cell.get("outputs", [])]
-    except (ValueError, KeyError, TypeError):
+        notebook = json.loads(read_text(path))
+        outputs = [out for cell in notebook["cells"] for out in cell.get("outputs", [])]
+        has_failed = notebook.get("metadata", {}).get("papermill", {}).get("exception")
+        before_errors = list(takewhile(lambda out: out.get("output_type") != "error", outputs))
+    except (ValueError, KeyError, TypeError, AttributeError):
         return None
-    records = [out["data"][RECORD_TYPE] for out in outputs if RECORD_TYPE in out.get("data", {})]
-    if not records or any(out.get("output_type") == "error" for out in outputs):
+    data = [out.get("data", {}) for out in before_errors]
+    records = [each[RECORD_TYPE] for each in data if RECORD_TYPE in each]
+    if has_failed or not records:
         return None
     check_version(path, "record", records[-1].get("version"), RECORD_VERSION)
     return records[-1]

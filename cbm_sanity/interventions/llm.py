@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 from PIL import Image
@@ -23,7 +24,7 @@ from ..common.arrays import Array
 from ..common.display import announce, progress
 from ..common.errors import check_choice, check_count
 from ..common.files import cache_folder, check_writable, digest, write_text
-from .providers import Provider, Reply
+from .providers import Provider, Reply, TimedOutError
 from ..readout import Readout
 
 # %% auto #0
@@ -87,7 +88,10 @@ def read_reply(text: str, names: Sequence[str], n: int) -> Array:
 
 # %% ../../nbs/interventions/llm.ipynb #59befd75
 def read_start(text: str, names: Sequence[str], n: int) -> Array:
-    "The answers of the first examples, of at most n, in a reply that was cut off."
+    "The answers of the first examples, of at most n, in a reply that may have been cut off."
+    whole = read_reply(text, names, n)
+    if not np.isnan(whole).all():
+        return whole
     rows: list[Any] = []
     opening = re.search(r"\[\s*(?=\{)", text)
     rest = text[opening.end() :] if opening else ""
@@ -96,7 +100,7 @@ def read_start(text: str, names: Sequence[str], n: int) -> Array:
             row, end = json.JSONDecoder().raw_decode(rest)
             rows.append(row)
             rest = rest[end:].lstrip(", \t\r\n")
-    if not 0 < len(rows) <= n:
+    if not 0 < len(rows) <= n or rest.startswith("]"):  # a closed array has left examples out
         return np.empty((0, len(names)))
     return read_reply(json.dumps(rows), names, len(rows))
 
@@ -172,13 +176,15 @@ class LLM:
         The model's name. None takes `gemini-3.8-flash` for Gemini, and a command's own default.
         OpenAI and Anthropic need one.
     base_url : str, default None
-        The address of a compatible server. None uses the service's own.
+        The address of a compatible server. None takes `GOOGLE_GEMINI_BASE_URL`, `OPENAI_BASE_URL`
+        or `ANTHROPIC_BASE_URL` from the environment, or else the service's own.
     executable : str, default None
         A command's path. None looks for it on `PATH`.
-    timeout : float, default 120
+    timeout : float, default 600
         The seconds allowed for each try.
     retries : int, default 3
-        How often a call is tried again after a time-out, a server's error or a rate limit.
+        How often a call is tried again after a server's error or a rate limit, or with half the
+        batch after a time-out.
 
     Attributes
     ----------
@@ -234,8 +240,8 @@ class LLM:
         "Make one call. Return how many of the first questions it settled, and the reply."
         contents = [_content(self.inputs[question.row]) for question in batch]
         pictures = [content for content in contents if isinstance(content, bytes)]
-        reply = self.provider.ask(write_prompt(names, contents), pictures)
         self.counts["calls"] += 1
+        reply = self.provider.ask(write_prompt(names, contents), pictures)
         read = read_start if reply.is_cut_off or reply.is_blocked else read_reply
         answers = read(reply.text, names, len(batch))
         self._keep(batch[: len(answers)], answers, "malformed")
@@ -263,12 +269,24 @@ class LLM:
         self._check_calls(len(batches))
         self.provider.credential()
         check_writable(cache_folder("llm"))
-        announce(f"Calls to {name}: {len(batches):,}, for {len(questions):,} examples.")
+        host = urlsplit(self.provider.other_address or "").hostname
+        where = f"{name} at {host}" if host else name
+        announce(f"Calls to {where}: {len(batches):,}, for {len(questions):,} examples.")
+        time_outs = 0  # in a row
         with progress(total=len(questions), desc=f"Asking {name}") as bar:
             while batches:
                 self._check_calls(1)
                 batch = batches.pop(0)
-                settled, reply = self._ask(names, batch)
+                try:
+                    settled, reply = self._ask(names, batch)
+                except TimedOutError:
+                    time_outs += 1
+                    if time_outs > self.provider.retries:
+                        raise
+                    size = math.ceil(len(batch) / 2)
+                    batches = _batched(list(chain(batch, *batches)), size)
+                    continue
+                time_outs = 0
                 bar.update(settled)
                 rest = batch[settled:]
                 if not rest:
@@ -300,7 +318,7 @@ class LLM:
             raise ValueError("An LLM answers yes or no. For graded concepts, use another answerer.")
         provider, names = self.provider, readout.concept_names
         asker = digest(
-            provider.provider, provider.model, provider.base_url, write_prompt(names, [])
+            provider.provider, provider.model, provider.other_address, write_prompt(names, [])
         )
         questions = []
         for row in progress(np.flatnonzero(mask.any(axis=1)).tolist(), desc="Preparing questions"):

@@ -24,15 +24,17 @@ from urllib.parse import urlsplit
 
 from ..common.display import announce, png_url
 from ..common.errors import check_choice, check_count, check_number, import_extra
+from ..common.files import user_path
 
 # %% auto #0
-__all__ = ['LONGEST_PAUSE', 'Reply', 'Provider']
+__all__ = ['LONGEST_PAUSE', 'Reply', 'TimedOutError', 'Provider']
 
 # %% ../../nbs/interventions/providers.ipynb #0fe74fc6
-_CUT_OFF = {"max_tokens", "length", "model_context_window_exceeded"}
+_FINISHED = {"", "stop", "end_turn", "stop_sequence"}
 _BLOCKED = {
     "refusal", "content_filter", "blocked_prompt", "safety", "image_safety", "recitation",
-    "blocklist", "prohibited_content", "image_prohibited_content", "spii",
+    "blocklist", "prohibited_content", "image_prohibited_content", "spii", "image_recitation",
+    "model_armor", "escalation",
 }  # fmt: skip
 
 
@@ -45,7 +47,7 @@ class Reply:
 
     @property
     def is_cut_off(self) -> bool:
-        return self.reason.lower() in _CUT_OFF
+        return self.reason.lower() not in _FINISHED | _BLOCKED
 
     @property
     def is_blocked(self) -> bool:
@@ -69,6 +71,15 @@ def _status(error: Exception) -> int | None:
     return status if isinstance(status, int) else None
 
 
+class TimedOutError(ConnectionError):
+    "The reply took longer than the client, or the service itself, allows."
+
+
+def _is_time_out(error: Exception) -> bool:
+    is_the_clients = "Timeout" in type(error).__name__  # they share no class
+    return is_the_clients or _status(error) == HTTPStatus.GATEWAY_TIMEOUT
+
+
 def _named_pause(error: Exception) -> float | None:
     "The seconds that the service asked us to wait, if it did."
     if in_body := re.search(r"""retryDelay['"]: *['"](\d+(\.\d+)?)s""", str(error)):
@@ -86,7 +97,7 @@ def _pause(error: Exception, attempt: int) -> float | None:
     "The seconds before the next try, or None if trying again would not help."
     status, named = _status(error), _named_pause(error)
     is_our_fault = status is not None and status < HTTPStatus.INTERNAL_SERVER_ERROR
-    if is_our_fault and status not in _PASSING:
+    if _is_time_out(error) or (is_our_fault and status not in _PASSING):
         return None
     if named is None:
         return min(2**attempt / 2, 30)
@@ -95,9 +106,11 @@ def _pause(error: Exception, attempt: int) -> float | None:
 
 def _advice(error: Exception) -> str:
     status, named = _status(error) or 0, _named_pause(error)
+    if _is_time_out(error):
+        return "Raise timeout or lower batch_size"
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "The service is failing. Wait"
-    advice = _ADVICE.get(status, "Check the login, the model's name and the timeout")
+    advice = _ADVICE.get(status, "Check the login and the model's name")
     return f"It asks for a pause of {named:,.0f} s. {advice}" if named else advice
 
 # %% ../../nbs/interventions/providers.ipynb #d031b9f8
@@ -107,6 +120,12 @@ _KEYS = {
     "anthropic": ("ANTHROPIC_API_KEY",),
 }
 _COMMANDS = {"codex_exec": "codex", "claude_exec": "claude"}
+_ADDRESSES = {  # the variable that each client obeys, and where it goes without one
+    "gemini": ("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com"),
+    "openai": ("OPENAI_BASE_URL", "https://api.openai.com/v1"),
+    "anthropic": ("ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
+}
+_ADDRESSES |= {"codex_exec": _ADDRESSES["openai"], "claude_exec": _ADDRESSES["anthropic"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +136,7 @@ class Provider:
     model: str | None = None
     base_url: str | None = None
     executable: str | None = None
-    timeout: float = 120
+    timeout: float = 600
     retries: int = 3
 
     def __post_init__(self) -> None:
@@ -142,18 +161,30 @@ class Provider:
         "Whether the provider is a local program."
         return self.provider in _COMMANDS
 
+    @property
+    def other_address(self) -> str | None:
+        "The address that `base_url` or the environment puts in place of the service's own."
+        variable, own = _ADDRESSES[self.provider]
+        named = os.environ.get(variable, "").strip()
+        return self.base_url or (None if named.rstrip("/") in ("", own) else named)
+
+    @property
+    def address(self) -> str:
+        "Where the questions go."
+        return self.other_address or _ADDRESSES[self.provider][1]
+
     def credential(self) -> str:
         "The key, or the program's path."
         if self.is_command:
             name = self.executable or _COMMANDS[self.provider]
-            if path := shutil.which(name):
+            if path := shutil.which(user_path(name) if name.startswith(("~", "$")) else name):
                 return os.path.abspath(path)
             raise FileNotFoundError(f"There is no command {name}. Install it, or set executable.")
         keys = [os.environ.get(name, "").strip() for name in _KEYS[self.provider]]
         for key in keys:
             if key:
                 return key
-        if self.provider == "openai" and self.base_url:
+        if self.provider == "openai" and self.other_address:
             return "no-key-given"  # the client insists on one, and the server may not
         raise ValueError(
             f"{self.provider} needs a key. Set {_KEYS[self.provider][0]} in the environment."
@@ -170,34 +201,33 @@ class Provider:
             except Exception as error:  # each client has errors of its own
                 cause = str(error) if self.is_command else str(error).replace(credential, "[key]")
                 pause, advice = _pause(error, attempt), _advice(error)
+                failure = TimedOutError if _is_time_out(error) else ConnectionError
             if pause is None or attempt == self.retries:
                 break
             if pause >= 5:
                 announce(f"Waiting {pause:.0f} s before asking {self.provider} again.")
             time.sleep(pause)
-        raise ConnectionError(
+        raise failure(
             f"{self.provider} gave no reply ({cause[:400]}). {advice}, and run again: "
             "the answers so far are cached."
         )
-
-    def send(self, prompt: str, pictures: Sequence[bytes]) -> str:
-        "The text of the reply alone."
-        return self.ask(prompt, pictures).text
 
 # %% ../../nbs/interventions/providers.ipynb #ca6e0120
 def _gemini(to: Provider, key: str, prompt: str, pictures: Sequence[bytes]) -> Reply:
     genai = import_extra("google.genai", "llm")
     options = {
-        "base_url": to.base_url,
+        "base_url": to.address,
         "api_version": "v1beta",  # where the preview models are
         "timeout": int(1000 * to.timeout),
         "retry_options": {"attempts": 1},
     }
     parts = [genai.types.Part.from_bytes(data=png, mime_type="image/png") for png in pictures]
-    config = {
+    config: dict[str, Any] = {
         "response_mime_type": "application/json",
         "automatic_function_calling": {"disable": True},
     }
+    if "automatic_continuation" in genai.types.GenerateContentConfig.model_fields:
+        config["automatic_continuation"] = False
     with genai.Client(api_key=key, vertexai=False, http_options=options) as client:
         reply = client.models.generate_content(
             model=to.model, contents=[*parts, prompt], config=config
@@ -209,7 +239,7 @@ def _gemini(to: Provider, key: str, prompt: str, pictures: Sequence[bytes]) -> R
 
 # %% ../../nbs/interventions/providers.ipynb #6fe4040b
 def _options(to: Provider, key: str) -> dict[str, Any]:
-    return {"api_key": key, "base_url": to.base_url, "timeout": to.timeout, "max_retries": 0}
+    return {"api_key": key, "base_url": to.address, "timeout": to.timeout, "max_retries": 0}
 
 
 def _openai(to: Provider, key: str, prompt: str, pictures: Sequence[bytes]) -> Reply:
@@ -238,6 +268,9 @@ def _anthropic(to: Provider, key: str, prompt: str, pictures: Sequence[bytes]) -
     return Reply(text, reply.stop_reason or "")
 
 # %% ../../nbs/interventions/providers.ipynb #1d8c977c
+_AT_A_LIMIT = ("max_tokens", "model_context_window_exceeded")
+
+
 def _claude_reply(output: str) -> Reply:
     result = json.loads(output)
     if isinstance(result, list):
@@ -246,7 +279,7 @@ def _claude_reply(output: str) -> Reply:
             raise ChildProcessError("its messages hold no result")
         result = results[-1]
     reply = Reply(str(result.get("result", "")), result.get("stop_reason") or "")
-    if result.get("is_error") and not (reply.is_blocked or reply.is_cut_off):
+    if result.get("is_error") and not (reply.is_blocked or reply.reason in _AT_A_LIMIT):
         raise ChildProcessError(result.get("result") or result.get("subtype"))
     return reply
 
@@ -256,9 +289,11 @@ def _command(to: Provider, program: str, prompt: str, pictures: Sequence[bytes])
     model = [f"--model={to.model}"] if to.model else []
     if to.provider == "codex_exec":
         images = [f"--image={name}" for name in files]
-        flags = ["exec", "--skip-git-repo-check", *images, *model, "--sandbox", "read-only", "-"]
+        flags = ["exec", "--ephemeral", "--skip-git-repo-check", *images, *model]
+        flags += ["--sandbox", "read-only", "-"]
     else:
-        flags = ["-p", "--tools", "Read", "--strict-mcp-config", "--output-format", "json", *model]
+        flags = ["-p", "--no-session-persistence", "--tools", "Read", "--strict-mcp-config"]
+        flags += ["--output-format", "json", *model]
         if files:
             prompt += f"\nThe pictures are these files; read them: {', '.join(files)}"
     with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -74,7 +75,9 @@ def keep_near(values: Tensor, device: torch.device) -> Tensor:
 # %% ../../nbs/training/devices.ipynb #d83c9909
 def forward(module: nn.Module, inputs: Tensor) -> Tensor:
     "Run a network in the device's fast precision, and return 32-bit floats."
-    if inputs.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        with torch.autocast("cuda", dtype=torch.bfloat16):
+    if not inputs.is_cuda:
+        return module(inputs)
+    with torch.cuda.device(inputs.device):  # torch asks the current card, which may be another
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast("cuda", dtype=torch.bfloat16) if has_bf16 else nullcontext():
             return module(inputs).float()
-    return module(inputs)
