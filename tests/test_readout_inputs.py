@@ -13,7 +13,6 @@ from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 from worlds import NAMES, WEIGHTS, world
 
 from cbm_sanity import LinearHead, Readout, audit, head_tests
@@ -156,7 +155,7 @@ def test_one_column_may_name_a_categorys_value(names, values, categorical):
     truth = pd.DataFrame({"size": values, "round": [1, 0, 1]})
     readout = Readout(scores, concepts=truth, labels=[0, 1, 0], categorical=categorical)
     np.testing.assert_equal(readout.concepts, [[1, 0, 1], [0, np.nan, np.nan], [1, 1, 0]])
-    assert readout.schema.whole_concepts == {"round": [0], "size": [1, 2]}
+    assert readout.whole_concepts == {"round": [0], "size": [1, 2]}
     with pytest.raises(ValueError, match="annotated as huge"):
         replace(readout, concepts=truth.assign(size="huge"))
 
@@ -321,68 +320,3 @@ def test_softmax_groups_are_found_and_sure_sigmoids_are_not():
     assert list(Readout([[0.7, 0.3], [0, 1]], **names).schema.whole_concepts) == ["colour"]
     assert not Readout([[0.7, 0.3], [0, 1]], categorical={}, **names).schema.categories
     assert not Readout([[1 - 1e-5, 2e-5], [0, 1]], **names).schema.categories
-
-
-class Hybrid(nn.Module):
-    "A detector that gives logits and a context."
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Dropout(0.9), nn.Linear(6, 8))
-
-    def forward(self, inputs):
-        return self.layers(inputs).split([6, 2], dim=1)
-
-
-def test_from_torch_with_a_loader_that_shuffles():
-    torch.manual_seed(0)
-    detectors, heads = [Hybrid(), Hybrid()], [nn.Linear(8, 80), nn.Linear(8, 80)]
-    inputs = torch.tensor(R.probs[0]).float()
-    data = TensorDataset(inputs, torch.tensor(R.concepts), torch.arange(80))
-    readout = Readout.from_torch(detectors, heads, DataLoader(data, 32, True), scale="logit")
-    assert detectors[1].training and np.array_equal(readout.concepts, R.concepts[readout.labels])
-    expected = heads[1](detectors[1].layers[1](inputs[readout.labels.tolist()])).detach()
-    assert np.allclose(readout.logits(1, readout.probs[1]), expected, atol=1e-5)
-
-
-def test_from_torch_reads_lists_as_torch_batches_them():
-    rows = [(torch.tensor([i / 4, 1.0]), [i % 2, 1], [1, 0, i % 2]) for i in range(5)]
-    readout = Readout.from_torch(nn.Identity(), None, DataLoader(rows, 3), task="multilabel")
-    assert readout.concepts.tolist() == [row[1] for row in rows]
-    assert readout.labels.tolist() == [row[2] for row in rows]
-    bare = Readout.from_torch(nn.Identity(), None, DataLoader([(row[0], "a") for row in rows], 3))
-    assert bare.class_names == ("a",) and np.isnan(bare.concepts).all()
-
-
-def test_from_torch_joins_a_list_with_a_score_for_each_concept():
-    batches = [(list(torch.eye(3).split(1, dim=1)), [0, 1, 0])]
-    assert np.array_equal(Readout.from_torch(nn.Identity(), None, batches).probs[0], np.eye(3))
-
-
-def test_from_torch_moves_the_inputs_to_the_detectors_device():
-    class Elsewhere(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.zeros(1, device="meta"))
-
-        def forward(self, inputs):
-            return torch.full((2, 1), float(inputs["pair"][0].is_meta), dtype=torch.bfloat16)
-
-    batches = [({"pair": [torch.zeros(2), torch.zeros(2)]}, torch.tensor([0, 1]))]
-    assert Readout.from_torch(Elsewhere(), None, batches).probs.tolist() == [[[1], [1]]]
-
-
-@pytest.mark.parametrize(
-    ("detector", "batches", "message"),
-    [
-        (nn.Identity(), [], "no batches"),
-        (nn.Identity(), [{"x": torch.zeros(2, 2)}], "loader must give"),
-        (nn.Identity(), [({"logits": torch.zeros(2, 2)}, [0, 1])], "must return its scores"),
-        (nn.Identity(), [(torch.full((2, 2), -3.0), [0, 1])], "scale='logit'"),
-        (nn.Identity(), [(torch.eye(2), [0, 1], torch.eye(2))], "Exchange the last two"),
-        (torch.sigmoid, [(torch.zeros(2, 2), [0, 1])], "must be torch modules"),
-    ],
-)
-def test_from_torch_names_what_is_wrong(detector, batches, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        Readout.from_torch(detector, None, batches)

@@ -146,10 +146,7 @@ def head_tests(
     """
     check_count("n_permutations", n_permutations, 1, 10**6)
     check_choice("value of on", on, ("true", "detector"))
-    if readout.task != "classification":
-        raise ValueError(
-            f"The paper's head tests are for classes. For {readout.task}, use audit()."
-        )
+    readout.target.require_classes("The paper's test of the heads")
     readout = readout.one_per_group()
     heads, rng = range(len(readout.probs)), np.random.default_rng(seed)
     inputs = [readout.true_concepts(m) if on == "true" else readout.probs[m] for m in heads]

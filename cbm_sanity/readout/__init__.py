@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -16,11 +16,10 @@ from numpy.typing import ArrayLike
 
 from ..common.arrays import Array
 from ..common.files import PathLike
-from .adapters import SklearnHead, TorchHead
+from .adapters import SklearnHead, TorchHead, as_network, trial_for
 from .binding import Binding
-from .export import as_network
 from .file import read_readout, write_readout
-from .from_torch import run_detectors
+from .from_torch import naming_layout, run_detectors
 from .heads import BoundHead, Head, LinearHead
 from .inputs import as_sequence, checked_fields, question_scale
 from .scales import Scaling
@@ -297,27 +296,15 @@ def one_per_group(self: Readout) -> Readout:
     _, first_rows = np.unique(self.units, return_index=True)
     return self.take(np.sort(first_rows))
 
-# %% ../../nbs/readout/core.ipynb #ebf34106
-_TRIAL_ROWS = 1000
-
-
+# %% ../../nbs/readout/core.ipynb #ce4fdfb2
 def _storable(readout: Readout, model: int) -> Any:
     "A torch or scikit-learn head as plain layers, if it is such; any other as it is."
     head = readout.heads[model]
     if not isinstance(head, TorchHead | SklearnHead):
         return head
-    n_examples = len(readout.labels)
-    rows = np.linspace(0, n_examples - 1, min(n_examples, _TRIAL_ROWS)).astype(int)
-    own = readout.probs[model, rows]
-    true = readout.true_concepts(model)[rows]
-    between = (own + true[::-1]) / 2
-    scores = np.vstack([own, true, between])
-    context = None if readout.context is None else readout.context[model, np.tile(rows, 3)]
-
-    def beliefs_of(outputs: Array) -> Array:
-        return readout.target.beliefs(_binding(readout, model).finished(outputs, len(scores)))
-
-    return as_network(head, scores, context, beliefs_of) or head
+    context = None if readout.context is None else readout.context[model]
+    trial = trial_for(head, model, readout.scaling, context)
+    return as_network(head, _binding(readout, model), trial) or head
 
 # %% ../../nbs/readout/core.ipynb #ec0f437a
 def save(self: Readout, path: PathLike, *, heads: bool = True) -> None:
@@ -531,7 +518,13 @@ class Readout:
 
     @classmethod
     def from_torch(
-        cls, detectors: Any, heads: Any, loader: Iterable[Any], **options: Any
+        cls,
+        detectors: Any,
+        heads: Any,
+        loader: Iterable[Any],
+        *,
+        layout: Callable[[Any, Any], Mapping[str, Any]] | None = None,
+        **options: Any,
     ) -> Readout:
         """A readout from torch modules, by running the detectors over a loader.
 
@@ -541,21 +534,30 @@ class Readout:
         Parameters
         ----------
         detectors
-            A module, or a list with one for each model. It returns what its head takes: N × K
-            scores, a list of N × 1 scores for three or more concepts, or the pair
-            `(scores, context)`.
+            A module, or a list with one for each model. Without a `layout`, it returns what its
+            head takes: N × K scores, a list of N × 1 scores for three or more concepts, or the
+            pair `(scores, context)`.
         heads
             A head for each detector, as `Readout` takes them, or `None`.
         loader
-            Batches of `(inputs, concepts, labels)`, or of `(inputs, labels)` for a readout
-            without annotations. It is read once, so it may shuffle.
+            A `DataLoader`, or any batches. Without a `layout`, each is `(inputs, concepts,
+            labels)`, or `(inputs, labels)` for a readout without annotations.
+        layout
+            For any other batch or output, a function `layout(detector, batch)` that runs the
+            detector, which may be the whole model, and says what is where. It returns a dict with
+            the batch's part of `Readout`'s arguments: `probs` and `labels`, and any of `concepts`,
+            `context`, `predictions`, `groups`, `slices`, `example_names` and `example_concepts`.
+            The batch is on the detector's device already.
         **options
             Any other arguments of `Readout`, such as `scale`. They win over what the loader gives.
+            Those with a row for each example need a loader whose order is known: a list of
+            batches, or a `DataLoader` without a sampler of its own.
 
         Returns
         -------
         Readout
-            The examples in the loader's order.
+            The examples in the loader's order. A `DataLoader`'s `shuffle` and `drop_last` are
+            ignored, so that its rows are those of its data set.
 
         Examples
         --------
@@ -565,9 +567,18 @@ class Readout:
         >>> detector, head = torch.nn.Linear(8, 3), torch.nn.Linear(3, 2)
         >>> Readout.from_torch(detector, head, [batch], scale="logit")
         Readout(1 model, 3 examples, 3 concepts, 2 classes, logits)
+
+        Here the batches are dicts, and the head takes probabilities.
+
+        >>> def layout(detector, batch):
+        ...     return {"probs": detector(batch["image"]).sigmoid(), "labels": batch["species"]}
+        >>> batch = {"image": torch.ones(3, 8), "species": torch.tensor([0, 1, 1])}
+        >>> Readout.from_torch(detector, head, [batch], layout=layout)
+        Readout(1 model, 3 examples, 3 concepts, 2 classes)
         """
-        found = run_detectors(as_sequence(detectors), loader)
-        return cls(heads=heads, **(found | options))
+        arguments = run_detectors(as_sequence(detectors), loader, layout, options)
+        with naming_layout(layout):
+            return cls(heads=heads, **arguments)
 
     @classmethod
     def load(cls, path: PathLike) -> Readout:
@@ -604,6 +615,11 @@ class Readout:
         on the `score` scale refuse.
         """
         return self.scaling.probabilities
+
+    @property
+    def whole_concepts(self) -> dict[str, list[int]]:
+        "The columns of every concept, by its name and in order. A categorical one has several."
+        return self.schema.whole_concepts
 
     @cached_property
     def units(self) -> Array:

@@ -5,8 +5,9 @@
 # %% ../../nbs/readout/from_torch.ipynb #770d3fd6
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,91 +15,149 @@ import numpy as np
 
 from ..common.arrays import Array, to_array
 from ..common.display import progress
+from ..common.errors import check_choice, is_out_of_memory, listing
+from .adapters import evaluating
+from .inputs import as_sequence
 
 # %% auto #0
-__all__ = ['run_detectors']
+__all__ = ['plain_layout', 'naming_layout', 'run_detectors']
 
-# %% ../../nbs/readout/from_torch.ipynb #9b70b8f4
-@contextmanager
-def _evaluating(detectors: Sequence[Any]) -> Iterator[None]:
-    if not detectors or not all(hasattr(detector, "modules") for detector in detectors):
-        raise TypeError("detectors must be torch modules. For scores that you have, use Readout().")
-    modes = {part: part.training for detector in detectors for part in detector.modules()}
-    try:
-        for detector in detectors:
-            detector.eval()
-        with sys.modules["torch"].no_grad():
-            yield
-    finally:
-        for part, was_training in modes.items():
-            part.training = was_training
-
-# %% ../../nbs/readout/from_torch.ipynb #6ad1be47
-def _moved(inputs: Any, device: Any) -> Any:
-    if isinstance(inputs, dict):
-        return {name: _moved(value, device) for name, value in inputs.items()}
-    if type(inputs) in (list, tuple):
-        return type(inputs)(_moved(value, device) for value in inputs)
-    return inputs.to(device) if hasattr(inputs, "to") else inputs
-
-
-def _detect(detector: Any, inputs: Any) -> dict[str, Array]:
-    "A detector's `probs`, and its `context` if it gives one."
-    weight = next(detector.parameters(), None)
-    outputs = detector(inputs if weight is None else _moved(inputs, weight.device))
-    if not isinstance(outputs, tuple | list):
-        outputs = [outputs]
-    arrays = [to_array(output) for output in outputs if hasattr(output, "shape")]
-    is_one_per_concept = len(arrays) > 2 and all(array.shape[1:] == (1,) for array in arrays)
-    if is_one_per_concept:
-        return {"probs": np.hstack(arrays)}
-    if len(outputs) > 2 or len(arrays) < len(outputs):
-        raise ValueError("A detector must return its scores, or the pair (scores, context).")
-    return dict(zip(["probs", "context"], arrays, strict=False))
-
-# %% ../../nbs/readout/from_torch.ipynb #6b7d0090
-def _rows(block: Any) -> Array:
-    "A batch's concepts or labels, with a row for each example."
-    if isinstance(block, list) and hasattr(block[0], "detach") and block[0].ndim:
-        return to_array(block).T
-    return to_array(block)
-
-
-def _joined(blocks: list[Any]) -> Array:
-    return np.concatenate([_rows(block) for block in blocks])
-
-# %% ../../nbs/readout/from_torch.ipynb #01bed6fe
-def _parts(batch: Any) -> tuple[Any, Any, Any]:
-    "A batch's inputs, its concepts or None, and its labels."
+# %% ../../nbs/readout/from_torch.ipynb #a4c1d8bb
+def plain_layout(detector: Any, batch: Any) -> dict[str, Any]:
+    "For `(inputs, concepts, labels)` or `(inputs, labels)`, and scores or `(scores, context)`."
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         raise ValueError("The loader must give (inputs, concepts, labels), or (inputs, labels).")
-    if len(batch) == 2:
-        inputs, labels = batch
-        return inputs, None, labels
-    inputs, concepts, labels = batch
-    if _rows(concepts).ndim < _rows(labels).ndim:
-        raise ValueError(
-            "The loader seems to give (inputs, labels, concepts). Exchange the last two: "
-            "((x, c, y) for x, y, c in loader)."
-        )
-    return inputs, concepts, labels
+    inputs, *truth = batch
+    parts = dict(zip(["labels", "concepts"], reversed(truth), strict=False))
+    if len(truth) == 2 and _rows(parts["concepts"]).ndim < _rows(parts["labels"]).ndim:
+        raise ValueError("The loader seems to give (inputs, labels, concepts).")
+    outputs = detector(_moved(inputs, detector))
+    if isinstance(outputs, tuple | list) and len(outputs) == 2:
+        return parts | {"probs": outputs[0], "context": outputs[1]}
+    return parts | {"probs": outputs}
 
-# %% ../../nbs/readout/from_torch.ipynb #5383014f
-def run_detectors(detectors: Sequence[Any], loader: Iterable[Any]) -> dict[str, Any]:
-    "The `probs`, `concepts`, `labels` and `context` of a readout."
-    concepts, labels = [], []
-    by_model: list[list[dict[str, Array]]] = [[] for _ in detectors]
-    with _evaluating(detectors):
+# %% ../../nbs/readout/from_torch.ipynb #76c7bf79
+@contextmanager
+def naming_layout(layout: Any) -> Iterator[None]:
+    "Without a `layout`, add to any error in this block how to give one."
+    try:
+        yield
+    except Exception as error:  # a user's detector can raise anything
+        if layout is not None or is_out_of_memory(error):
+            raise
+        cause = str(error) if isinstance(error, ValueError) else f"The detector raised {error!r}."
+        raise ValueError(
+            f"{cause}\nBatches were read as (inputs, concepts, labels) or (inputs, labels), and "
+            "outputs as scores or (scores, context). If yours differ, pass layout=, a function of "
+            "(detector, batch) that returns {'probs': …, 'concepts': …, 'labels': …}."
+        ) from error
+
+# %% ../../nbs/readout/from_torch.ipynb #528db633
+def _moved(part: Any, detector: Any) -> Any:
+    if isinstance(part, MutableMapping):
+        moved = copy.copy(part)
+        moved.update({name: _moved(value, detector) for name, value in part.items()})
+        return moved
+    if isinstance(part, list | tuple):
+        make = getattr(part, "_make", type(part))  # a named tuple has its own way
+        return make(_moved(value, detector) for value in part)
+    weight = next(detector.parameters(), None)
+    return part.to(weight.device) if weight is not None and hasattr(part, "to") else part
+
+# %% ../../nbs/readout/from_torch.ipynb #bece1ebe
+def _rows(block: Any) -> Array:
+    "A copy of one part of a batch, with a row for each example."
+    if block is None or isinstance(block, Mapping):
+        raise ValueError(f"Got a {type(block).__name__} where a tensor belongs.")
+    if isinstance(block, list | tuple) and any(
+        getattr(part, "ndim", 0) and hasattr(part, "detach") for part in block
+    ):
+        shapes = [tuple(getattr(part, "shape", ())) for part in block]
+        if len(block) > 1 and (len(set(shapes)) > 1 or shapes[0][1:] not in ((), (1,))):
+            raise ValueError(f"Got the shapes {listing(shapes, limit=4)} where one tensor belongs.")
+        return np.column_stack([to_array(part) for part in block])
+    return np.array(to_array(block))
+
+# %% ../../nbs/readout/from_torch.ipynb #d8aa504c
+_BY_MODEL = ("probs", "context", "predictions")
+_SHARED = ("labels", "concepts", "example_concepts", "groups", "example_names", "slices")
+
+
+def _run(detector: Any, batch: Any, layout: Any) -> dict[str, Any]:
+    "One detector's arrays for one batch. `slices` is a dict of them."
+    parts = layout(detector, _moved(batch, detector)) if layout else plain_layout(detector, batch)
+    if not isinstance(parts, Mapping) or "probs" not in parts:
+        raise ValueError("layout must return a dict, with the concept scores as 'probs'.")
+    found: dict[str, Any] = {}
+    for name, block in parts.items():
+        check_choice("part of a layout", name, _BY_MODEL + _SHARED)
+        if name == "slices":
+            found[name] = {column: _rows(values) for column, values in block.items()}
+        else:
+            found[name] = _rows(block)
+    return found
+
+
+def _joined(blocks: list[Any]) -> Any:
+    "The batches' arrays, or their dicts of arrays, end to end."
+    if isinstance(blocks[0], dict):
+        return {name: _joined([block[name] for block in blocks]) for name in blocks[0]}
+    return np.concatenate(blocks)
+
+# %% ../../nbs/readout/from_torch.ipynb #952c42c7
+def _each_once(loader: Any) -> tuple[Any, bool]:
+    "The loader to read, and whether the order of its examples is known."
+    data = sys.modules["torch"].utils.data
+    is_plain = (
+        type(loader) is data.DataLoader
+        and type(loader.batch_sampler) is data.BatchSampler
+        and not isinstance(loader.dataset, data.IterableDataset)
+    )
+    if not is_plain:
+        return loader, isinstance(loader, list | tuple)
+    sampler = loader.batch_sampler.sampler
+    rows = list(sampler)
+    is_known = type(sampler) in (data.SequentialSampler, data.RandomSampler)
+    kept = ("num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context", "timeout")
+    again = data.DataLoader(
+        loader.dataset,
+        loader.batch_sampler.batch_size,
+        sampler=sorted(set(rows)) if is_known else list(dict.fromkeys(rows)),
+        **{name: getattr(loader, name) for name in kept},
+    )
+    return again, is_known
+
+# %% ../../nbs/readout/from_torch.ipynb #b386d0d6
+def run_detectors(
+    detectors: Sequence[Any], loader: Iterable[Any], layout: Any, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    "All the arguments of a readout but its heads."
+    if not detectors or not all(hasattr(detector, "modules") for detector in detectors):
+        raise TypeError("detectors must be torch modules. For scores that you have, use Readout().")
+    loader, is_in_order = _each_once(loader)
+    beside = [name for name in _BY_MODEL + _SHARED if options.get(name) is not None]
+    if beside and not is_in_order:
+        raise ValueError(
+            f"This loader may shuffle, so its rows cannot be matched with {listing(beside)}. Put "
+            "them in the batches, and name them with layout=. If you are sure of the order, pass "
+            "list(loader)."
+        )
+    by_model: list[list[dict[str, Any]]] = [[] for _ in detectors]
+    with evaluating(detectors):
         for batch in progress(loader, desc="Running the detectors"):
-            inputs, batch_concepts, batch_labels = _parts(batch)
-            concepts.append(batch_concepts)
-            labels.append(batch_labels)
             for batches, detector in zip(by_model, detectors, strict=True):
-                batches.append(_detect(detector, inputs))
-    if not labels:
+                with naming_layout(layout):
+                    batches.append(_run(detector, batch, layout))
+    if not by_model[0]:
         raise ValueError("The loader gave no batches. Pass one with held-out examples.")
-    fields = {"concepts": None if concepts[0] is None else _joined(concepts)}
-    first_batch = by_model[0][0]
-    for name in first_batch:
-        fields[name] = np.stack([_joined([part[name] for part in model]) for model in by_model])
-    return fields | {"labels": _joined(labels)}
+    models = [_joined(batches) for batches in by_model]
+    found = models[0] | {
+        name: [own[name] for own in models] for name in _BY_MODEL if name in models[0]
+    }
+    if "labels" not in found and "labels" not in options:
+        raise ValueError("There are no labels. Have layout return them, or pass labels=.")
+    notes = as_sequence(options.get("notes"))
+    count, dataset = len(models[0]["probs"]), getattr(loader, "dataset", None)
+    if isinstance(dataset, Sized) and count < len(dataset):
+        notes.append(f"The loader gave {count:,} of its data set's {len(dataset):,} examples.")
+    return {**found, **options, "notes": notes}

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import special
 
 from ..common.arrays import Array, present, read_only, to_array
+from .frames import as_pandas
 
 # %% auto #0
 __all__ = ['Head', 'Layer', 'ACTIVATIONS', 'BOUND_HEADS', 'LinearHead', 'BoundHead', 'widened', 'side_by_side', 'NetworkHead',
@@ -64,9 +65,10 @@ class LinearHead:
     threshold: bool = False
 
     def __post_init__(self) -> None:
-        if hasattr(self.weight, "columns"):  # kept under the name that scikit-learn uses
-            object.__setattr__(self, "feature_names_in_", self.weight.columns)
-        weight, bias = to_array(self.weight), to_array(self.bias)
+        given = as_pandas(self.weight)
+        if hasattr(given, "columns"):  # kept under the name that scikit-learn uses
+            object.__setattr__(self, "feature_names_in_", given.columns)
+        weight, bias = to_array(given), to_array(self.bias)
         if weight.ndim != 2 or bias.shape != weight.shape[:1]:
             raise ValueError(
                 "weight must be classes × concepts, with one bias per class, but the shapes are "

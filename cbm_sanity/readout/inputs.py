@@ -229,7 +229,7 @@ def _head_fields(given: Mapping[str, Any]) -> dict[str, Any]:
     counts = set()
     for model, head in enumerate(given["heads"]):
         own_context = None if context is None else context[model]
-        heads.append(as_head(head, given["concept_names"], task.name, context is not None))
+        heads.append(as_head(head, model, given["scaling"], own_context, task))
         binding, count = bind(heads[-1], model, probs[model], own_context, **options)
         bindings.append(binding)
         counts.add(count)
