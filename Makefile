@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # Many containers set this. Each new process would then compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint drift export docs readme quarto notebooks results edit-results model-results lookalikes calibration coverage reports benchmarks gpu
+.PHONY: run test lint drift export docs readme quarto notebooks results study gpu
 
 run: $(RUNNABLE)
 	$(BIN)/papermill nbs/05_swap.ipynb out.ipynb -p lam 0.1
@@ -74,31 +74,11 @@ results: $(READY)
 	$(call EXECUTE,nbs/index.ipynb nbs/families/registry.ipynb $$(grep -L '"- skip_exec: true' nbs/results/*.ipynb))
 	$(MAKE) readme
 
-calibration: $(READY)
-	OMP_NUM_THREADS=1 $(call EXECUTE,nbs/results/calibration.ipynb nbs/results/simulation.ipynb)
-
-edit-results: $(READY)
-	@test -d "$$CBM_SANITY_DATA/wbcatt" || { echo "Set CBM_SANITY_DATA to a folder with wbcatt/, cebab/ and cub30/."; exit 1; }
-	OMP_NUM_THREADS=1 $(call EXECUTE,nbs/results/edits.ipynb nbs/results/grounded.ipynb)
-
-model-results: $(READY)
-	@test -d "$$CBM_SANITY_DATA/wbcatt" || { echo "Set CBM_SANITY_DATA to a folder with wbcatt/, cebab/, cub30/ and cub-tables/."; exit 1; }
-	OMP_NUM_THREADS=1 $(call EXECUTE,$(patsubst %,nbs/results/%.ipynb,published_heads label_free few_annotations model_labels))
-
-lookalikes: $(READY)
-	@test -d "$$CBM_SANITY_DATA/cub30" || { echo "Set CBM_SANITY_DATA to a folder with cub30/ and cub-tables/."; exit 1; }
-	OMP_NUM_THREADS=1 $(call EXECUTE,nbs/results/lookalikes.ipynb)
-
-coverage: $(READY)
-	OMP_NUM_THREADS=1 $(call EXECUTE,nbs/comparison/coverage.ipynb)
-
-reports: $(READY)
-	@test -d "$$CBM_SANITY_DATA/wbcatt" || { echo "Set CBM_SANITY_DATA to a folder with wbcatt/."; exit 1; }
-	$(call EXECUTE,nbs/results/reports.ipynb)
-
-PAGES ?= nbs/benchmarks.ipynb nbs/benchmarks/audit.ipynb nbs/benchmarks/tables.ipynb
-benchmarks: $(READY)
-	$(call EXECUTE,$(PAGES))
+# Pages that run a study of their own, which the tests skip. PAGE=results/edits chooses one.
+STUDIES = $(shell grep -rl '"- skip_exec: true' nbs/results nbs/comparison nbs/benchmarks*)
+THREADS ?= 1
+study: $(READY)
+	OMP_NUM_THREADS=$(THREADS) $(call EXECUTE,$(or $(PAGE:%=nbs/%.ipynb),$(STUDIES)))
 
 # This installs nothing, since a machine with a card may have no network.
 DEVICE ?= cuda

@@ -25,6 +25,7 @@ website:
       - {text: Reference, href: reference/index.qmd}
       - {text: Records, href: records/index.html}
       - {text: Source, href: architecture.ipynb}
+      - {text: Changelog, href: changelog.qmd}
   sidebar:
     - id: book
       title: Book

@@ -12,7 +12,7 @@ from cbm_sanity.data import cub, digit_sums, robots, sudoku
 from cbm_sanity.families.registry import FAMILIES
 from cbm_sanity.models.architecture import BUILT_IN
 from cbm_sanity.models.recipe import REGIME_OPTIONS
-from cbm_sanity.site.public import explained
+from cbm_sanity.site.reference import explained
 from cbm_sanity.training import Architecture, Recipe, train
 from cbm_sanity.training.options import PRESETS, resolve_options
 

@@ -146,6 +146,8 @@ _RECORD = """{% extends "base" %}
 <table>{% for key, value in figures.items() %}
 <tr><th scope="row">{{ key }}</th><td>{{ value }}</td></tr>{% endfor %}</table>{% endif %}
 <h2>Origin</h2>
+<p>This file runs again at the commit that it names. With a later version, give the parameters at
+the top of this page to that version's notebook.</p>
 <dl>{% for key, value in origin.items() %}<dt>{{ key }}</dt><dd>{{ value }}</dd>{% endfor %}</dl>
 </main>
 {% endblock %}

@@ -9,25 +9,88 @@ import doctest
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from docstring_parser import DocstringParam
-
-from cbm_sanity.site.public import (
-    PACKAGES,
-    arguments,
-    docstring,
-    explained,
-    find,
-    is_property,
-    members,
-    public_names,
+from docstring_parser import (
+    Docstring,
+    DocstringParam,
+    DocstringRaises,
+    DocstringReturns,
+    DocstringStyle,
+    parse,
 )
 
 # %% auto #0
-__all__ = ['page_name', 'call', 'page', 'index_page', 'write_reference']
+__all__ = ['PACKAGES', 'FOR_NOTEBOOKS', 'public_names', 'find', 'members', 'is_property', 'arguments', 'docstring', 'explained',
+           'page_name', 'call', 'page', 'index_page', 'write_reference']
+
+# %% ../../nbs/site/reference.ipynb #e974c73d
+PACKAGES = {
+    "cbm_sanity": "Checks and the audit",
+    "cbm_sanity.checks": "Further checks",
+    "cbm_sanity.data": "Data",
+    "cbm_sanity.training": "Training",
+    "cbm_sanity.interventions": "Interventions",
+    "cbm_sanity.experiments": "Experiments",
+}
+FOR_NOTEBOOKS = {"Experiment": "cbm_sanity.experiments.run", "show": "cbm_sanity.common.display"}
+
+
+@cache
+def public_names() -> dict[str, str]:
+    "Each public name, and the module to import it from. The second of two has its package first."
+    modules: dict[str, str] = {}
+    for package in PACKAGES:
+        for name in import_module(package).__all__:
+            is_taken = name in modules
+            modules[f"{package.rpartition('.')[2]}.{name}" if is_taken else name] = package
+    return modules | FOR_NOTEBOOKS
+
+
+def _bare(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def find(name: str) -> Any:
+    "The function or class that has this public name."
+    return getattr(import_module(public_names()[name]), _bare(name))
+
+# %% ../../nbs/site/reference.ipynb #2300f2b6
+def members(kind: type) -> dict[str, Any]:
+    "A class's public methods and properties, its own first."
+    found: dict[str, Any] = {}
+    for base in kind.__mro__:
+        if not base.__module__.startswith("cbm_sanity"):
+            continue
+        for name, value in vars(base).items():
+            is_shown = not name.startswith("_") or name == "__call__"
+            if is_shown and (inspect.isroutine(value) or is_property(value)):
+                found.setdefault(name, getattr(kind, name))
+    return found
+
+
+def is_property(member: Any) -> bool:
+    return isinstance(member, property | cached_property)
+
+
+def arguments(function: Any) -> list[inspect.Parameter]:
+    "The parameters that a caller can pass."
+    parameters = inspect.signature(function).parameters.values()
+    return [each for each in parameters if each.name != "self" and not each.name.startswith("_")]
+
+# %% ../../nbs/site/reference.ipynb #2ade9673
+def docstring(thing: Any) -> Docstring:
+    return parse(inspect.getdoc(thing) or "", DocstringStyle.NUMPYDOC)
+
+
+def explained(thing: Any, section: str) -> dict[str, DocstringParam]:
+    "The entries, by name, of the section `param`, `other_param` or `attribute`."
+    entries = [entry for entry in docstring(thing).params if entry.args[0] == section]
+    return {entry.arg_name.lstrip("\\*"): entry for entry in entries if entry.description}
 
 # %% ../../nbs/site/reference.ipynb #9ec98120
 def page_name(name: str) -> str:
@@ -67,7 +130,7 @@ def call(name: str, function: Any, width: int = 80) -> str:
     return "\n".join([f"{name}(", *(f"    {part}," for part in parts), ")"])
 
 # %% ../../nbs/site/reference.ipynb #a36f70a6
-_AMBIGUOUS = {"accuracy", "coverage", "edited", "gain", "oracle", "sample", "table"}
+_AMBIGUOUS = {"accuracy", "coverage", "edited", "gain", "oracle", "sample", "Score", "table"}
 
 
 def _linked(text: str, unlinked: set[str]) -> str:
@@ -89,23 +152,18 @@ def _linked_type(annotation: str) -> str:
     return "[" + re.sub(r"\w+", link, escaped) + "]{.type}"
 
 
-def _definition(name: str, kind: str, default: str, meaning: str) -> str:
+def _definition(name: str, kind: str, default: str, meaning: str | None) -> str:
     term = [f"**`{name}`**" if name else "", _linked_type(kind) if kind else ""]
     if default:
         term.append(f"[default `{default}`]{{.default}}")
-    return " ".join(term).strip() + "\n:   " + meaning.replace("\n", "\n    ")
-
-
-def _as_written(entry: DocstringParam, kind: str = "") -> str:
-    return _definition(entry.arg_name, entry.type_name or kind, "", entry.description or "")
+    return " ".join(term).strip() + "\n:   " + (meaning or "").replace("\n", "\n    ")
 
 # %% ../../nbs/site/reference.ipynb #2e80f6fc
 def _arguments(thing: Any) -> Iterator[str]:
     meanings = explained(thing, "param")
     for argument in arguments(thing) if meanings else []:
         if argument.name in meanings:
-            entry = meanings[argument.name]
-            kind, meaning = _type(argument.annotation), entry.description or ""
+            kind, meaning = _type(argument.annotation), meanings[argument.name].description
             yield _definition(_starred(argument), kind, _default(argument), meaning)
 
 
@@ -115,25 +173,25 @@ def _options(thing: Any) -> Iterator[str]:
     for name, entry in explained(thing, "other_param").items():
         line = re.search(rf"^{re.escape(name)} : (.*?)(?:,? default:? (.*))?$", text, re.MULTILINE)
         kind, default = line.groups("") if line else ("", "")
-        yield _definition(name, kind, default.replace("`", ""), entry.description or "")
+        yield _definition(name, kind, default.replace("`", ""), entry.description)
 
 
-def _returns(thing: Any) -> Iterator[str]:
-    for entry in docstring(thing).many_returns:
-        yield _definition(
-            entry.return_name or "", entry.type_name or "", "", entry.description or ""
-        )
+def _outcomes(entries: Iterable[DocstringReturns | DocstringRaises]) -> Iterator[str]:
+    for entry in entries:
+        name = getattr(entry, "return_name", None) or ""
+        yield _definition(name, entry.type_name or "", "", entry.description)
 
 
 def _attributes(thing: Any) -> Iterator[str]:
     fields = getattr(thing, "__dataclass_fields__", {})
     for name, entry in explained(thing, "attribute").items():
-        yield _as_written(entry, _type(fields[name].type) if name in fields else "")
+        kind = _type(fields[name].type) if name in fields else ""
+        yield _definition(name, entry.type_name or kind, "", entry.description)
     for name, member in members(thing).items() if inspect.isclass(thing) else []:
         if is_property(member):
             getter: Any = member.fget if isinstance(member, property) else member.func
             kind = _type(inspect.signature(getter).return_annotation)
-            yield _definition(name, kind, "", inspect.getdoc(member) or "")
+            yield _definition(name, kind, "", inspect.getdoc(member))
 
 # %% ../../nbs/site/reference.ipynb #809abfb4
 def _examples(thing: Any) -> Iterator[str]:
@@ -158,10 +216,8 @@ def _body(thing: Any, heading: str) -> Iterator[str]:
     sections = {
         "Arguments": _arguments(thing),
         "Options": _options(thing),
-        "Returns": _returns(thing),
-        "Raises": (
-            _definition("", r.type_name or "", "", r.description or "") for r in parsed.raises
-        ),
+        "Returns": _outcomes(parsed.many_returns),
+        "Raises": _outcomes(parsed.raises),
         "Attributes": _attributes(thing),
         "Notes": (m.description or "" for m in parsed.meta if m.args[0] in ("notes", "references")),
         "Example": _examples(thing),
@@ -193,18 +249,18 @@ def _methods(name: str, kind: type) -> Iterator[str]:
 
 
 def _namesakes(name: str) -> Iterator[str]:
-    "The search ignores case, so names that differ in nothing else point to each other."
+    "The search ignores case, so names that are alike point to each other."
     for other in public_names():
-        if other != name and other.lower() == name.lower():
+        if other != name and _bare(other).lower() == _bare(name).lower():
             yield f"See also [`{other}`]({page_name(other)}.qmd)."
 
 
 def page(name: str) -> str:
     "The Markdown of a public name's entry."
     thing = find(name)
-    usage = f"from {public_names()[name]} import {name}"
+    usage = f"from {public_names()[name]} import {_bare(name)}"
     if not inspect.isclass(thing) or explained(thing, "param"):
-        usage += "\n\n" + call(name, thing)
+        usage += "\n\n" + call(_bare(name), thing)
     parts = [f"```python\n{usage}\n```", docstring(thing).short_description or ""]
     parts += _namesakes(name)
     parts += _body(thing, "## {}")
