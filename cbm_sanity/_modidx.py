@@ -3140,7 +3140,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                          'cbm_sanity.site.records._outputs': ('site/records.html#_outputs', 'cbm_sanity/site/records.py'),
                                          'cbm_sanity.site.records._pairs': ('site/records.html#_pairs', 'cbm_sanity/site/records.py'),
                                          'cbm_sanity.site.records._publish': ('site/records.html#_publish', 'cbm_sanity/site/records.py'),
-                                         'cbm_sanity.site.records._single_figures': ( 'site/records.html#_single_figures',
+                                         'cbm_sanity.site.records._single_metrics': ( 'site/records.html#_single_metrics',
                                                                                       'cbm_sanity/site/records.py'),
                                          'cbm_sanity.site.records._slug': ('site/records.html#_slug', 'cbm_sanity/site/records.py'),
                                          'cbm_sanity.site.records._source': ('site/records.html#_source', 'cbm_sanity/site/records.py'),

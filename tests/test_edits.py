@@ -220,3 +220,17 @@ def test_a_birds_parts_are_hidden_at_equal_area(real_data):
         sides |= {np.ptp(ys), np.ptp(xs)}
     hidden = np.array(pairs.after.concept_names)[np.isnan(pairs.after.concepts).any(axis=0)]
     assert len(pairs) > 2 and len(sides) == 1 and all(map(part_of, hidden))
+
+
+def test_progress_counts_the_models_and_the_edited_concepts(monkeypatch):
+    totals = []
+
+    def counted(items, **options):
+        totals.append(len(items))
+        return items
+
+    monkeypatch.setattr("cbm_sanity.common.display.tqdm", counted)
+    old = np.tile(np.eye(4), (10, 1))
+    new = abs(old - np.tile(np.eye(4)[:2], (20, 1)))
+    edit_test(*(Readout([c] * 3, concepts=c, labels=c[:, 0]) for c in (old, new)))
+    assert totals == [3, 2]

@@ -136,7 +136,7 @@ def _granted(wanted: Array, urgency: Array | None, budget: Budget) -> Array:
 
 # %% ../../nbs/interventions/cases.ipynb #2a87fa12
 def presence(readout: Readout, model: int) -> Array:
-    "How surely a model has each concept as present (N × K), from 0 to 1."
+    "How confident a model is that each concept is present (N × K), from 0 to 1."
     if readout.scale != "score":
         return readout.probabilities[model]
     scores, cuts = readout.probs[model], readout.scaling.cuts[model]

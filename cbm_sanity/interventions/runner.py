@@ -117,7 +117,7 @@ class InterventionResult(Result):
 
     @property
     def figures(self) -> dict[str, float]:
-        """The headline figures, by name.
+        """The headline metrics, by name.
 
         `accuracy` is that after the answers, and `delta_accuracy` its change. `examples_asked` is
         a share of the examples. `asked` and `unanswered` count questions.

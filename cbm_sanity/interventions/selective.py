@@ -215,7 +215,7 @@ def abstain(
     Returns
     -------
     SelectiveResult
-        The cases that are kept, and the figures. No concept is checked.
+        The cases that are kept, and the metrics. No concept is checked.
 
     Examples
     --------
@@ -276,7 +276,7 @@ def selective_classification(
     Returns
     -------
     SelectiveResult
-        The cases that are kept, the checks that were made, and the figures.
+        The cases that are kept, the checks that were made, and the metrics.
 
     Examples
     --------

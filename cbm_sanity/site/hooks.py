@@ -16,6 +16,7 @@ from execnb.nbio import mk_cell
 from nbdev.config import get_config
 from nbdev.process import Processor
 
+from ..common.errors import listing
 from .records import publish_records
 from .reference import find, page_name, public_names, write_reference
 
@@ -37,11 +38,9 @@ def defined_names(source: str) -> list[str]:
     return names
 
 
-def label(names: list[str], most: int = 4) -> str:
+def label(names: list[str]) -> str:
     "What a fold says while it is closed."
-    listed = ", ".join(f"`{name}`" for name in names[:most])
-    if len(names) > most:
-        listed += f" and {len(names) - most} more"
+    listed = listing([f"`{name}`" for name in names], limit=4)
     return f"Code of {listed}" if names else "Code"
 
 # %% ../../nbs/site/hooks.ipynb #1b1020dd

@@ -142,8 +142,8 @@ _RECORD = """{% extends "base" %}
 <pre>{{ code(cell) }}</pre></details>
 {% for output in outputs(cell) %}{{ output }}{% endfor %}
 {% endfor %}
-{% if figures %}<h2>Recorded figures</h2>
-<table>{% for key, value in figures.items() %}
+{% if metrics %}<h2>Recorded metrics</h2>
+<table>{% for key, value in metrics.items() %}
 <tr><th scope="row">{{ key }}</th><td>{{ value }}</td></tr>{% endfor %}</table>{% endif %}
 <h2>Origin</h2>
 <p>This file runs again at the commit that it names. With a later version, give the parameters at
@@ -187,8 +187,8 @@ def _label(cells: list[Cell]) -> str:
     return ", ".join(lines) or "the default parameters"
 
 
-def _single_figures(record: Mapping[str, Any]) -> dict[str, str]:
-    "The recorded figures that are one number or one word."
+def _single_metrics(record: Mapping[str, Any]) -> dict[str, str]:
+    "The recorded metrics that are one number or one word."
     shown = {}
     for name, value in record["figures"].items():
         if isinstance(value, int | float) and name != "seconds":
@@ -245,7 +245,7 @@ def _publish(path: Path, out: Path, pages: Mapping[str, str]) -> dict[str, str]:
         page=pages.get(record["notebook"]),
         before=before,
         run=run,
-        figures=_single_figures(record),
+        metrics=_single_metrics(record),
         origin=_origin(record),
     )
     (out / folder).mkdir(parents=True, exist_ok=True)

@@ -116,7 +116,7 @@ def _starred(argument: inspect.Parameter) -> str:
     return stars.get(argument.kind, "") + argument.name  # type: ignore[call-overload]
 
 
-def call(name: str, function: Any, width: int = 80) -> str:
+def call(name: str, function: Any) -> str:
     "How a function is called, with its defaults."
     parts: list[str] = []
     for argument in arguments(function):
@@ -125,7 +125,7 @@ def call(name: str, function: Any, width: int = 80) -> str:
         default = _default(argument)
         parts.append(f"{argument.name}={default}" if default else _starred(argument))
     line = f"{name}({', '.join(parts)})"
-    if len(line) <= width:
+    if len(line) <= 80:
         return line
     return "\n".join([f"{name}(", *(f"    {part}," for part in parts), ")"])
 
@@ -278,7 +278,7 @@ def index_page() -> str:
     "Every public name with its summary, by package."
     parts = [
         "---\ntitle: Reference\ndescription: Every public name\n---",
-        "These names are kept in every release. `help(name)` prints the same as its page.",
+        "`help(name)` prints the same as its page.",
     ]
     titles = PACKAGES | {module: "" for module in public_names().values() if module not in PACKAGES}
     for module, title in titles.items():

@@ -62,18 +62,18 @@ def one(table: pd.DataFrame, **values: Any) -> pd.Series:
 MOST_LINKS = 4
 
 
-def record_links(paths: str | Iterable[str], text: str = "open", root: str = "..") -> str:
-    "Markdown links to these records. `root` leads from the page to the top of the site."
+def record_links(paths: str | Iterable[str], text: str = "open") -> str:
+    "Markdown links to these records, from a page of results."
     distinct = [paths] if isinstance(paths, str) else list(dict.fromkeys(paths))
     addresses = [record_address(path) for path in distinct]
     if len(addresses) == 1:
-        return f"[{text}]({root}/records/{addresses[0]}.html)"
+        return f"[{text}](../records/{addresses[0]}.html)"
     if len(addresses) > MOST_LINKS:
         folders = {address.split("/")[0] for address in addresses}
         anchor = f"#{folders.pop()}" if len(folders) == 1 else ""
-        return f"[all {len(addresses)}]({root}/records/index.html{anchor})"
+        return f"[all {len(addresses)}](../records/index.html{anchor})"
     return ", ".join(
-        f"[{number}]({root}/records/{address}.html)" for number, address in enumerate(addresses, 1)
+        f"[{number}](../records/{address}.html)" for number, address in enumerate(addresses, 1)
     )
 
 

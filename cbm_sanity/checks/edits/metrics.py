@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.special import stdtrit
 
 from ...common.arrays import Array
@@ -202,13 +203,8 @@ def compared_cells(pairs: Pairs) -> tuple[Array, Array]:
     units, is_there = pairs.before.units, pairs.truth == 1
     own = pairs.hidden & is_there
     other = pairs.untouched & is_there & pairs.hidden.any(axis=1, keepdims=True)
-
-    def count_in_unit(cells: Array) -> Array:
-        counts = np.zeros((units.max() + 1, cells.shape[1]), np.float32)
-        np.add.at(counts, units, cells)
-        return counts[units]
-
-    n_own, n_other = count_in_unit(own), count_in_unit(other)
+    rows_of = sparse.csr_array((np.ones(len(units), np.float32), (units, np.arange(len(units)))))
+    n_own, n_other = (rows_of @ own)[units], (rows_of @ other)[units]  # in each row's unit
     has_both = (n_own > 0) & (n_other > 0)
     return own * has_both / np.maximum(n_own, 1), other * has_both / np.maximum(n_other, 1)
 
