@@ -32,7 +32,8 @@ def to_array(values: Any) -> Array:
             tensor = tensor.float()
         return tensor.numpy()
     if np.ma.is_masked(values):
-        return np.where(values.mask, np.nan if values.dtype.kind in "biuf" else None, values.data)  # type: ignore[arg-type]
+        missing = np.array(np.nan if values.dtype.kind in "biuf" else None)
+        return np.where(values.mask, missing, values.data)
     if isinstance(values, list | tuple) and values and hasattr(values[0], "__array__"):
         values = [to_array(value) for value in values]
     return np.asarray(values)
