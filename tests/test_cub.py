@@ -10,8 +10,8 @@ from PIL import Image
 
 from cbm_sanity import swap_test
 from cbm_sanity.data import cub
+from cbm_sanity.data.archives import fetch_archive
 from cbm_sanity.data.cub import ATTRIBUTE_IDS
-from cbm_sanity.data.download import fetch_archive
 from cbm_sanity.training import train
 
 # (present, certainty) for attribute 2. Images 1-4 and 6-9 are for training, 5 and 10 for testing.

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..common.arrays import Array
 from ..common.files import PathLike, user_path
+from .archives import choose_classes, read_listing, read_numbers
 from .dataset import ConceptDataset
-from .download import choose_classes, read_listing, read_numbers
 from .pictures import ImageFiles
 from .splits import three_way
 from ..tables.roles import IMAGE_SUFFIXES

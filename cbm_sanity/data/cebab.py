@@ -18,8 +18,8 @@ import pandas as pd
 from ..common.arrays import Array
 from ..common.errors import check_choice
 from ..common.files import PathLike, user_path
+from .archives import fetch_file
 from .dataset import ConceptDataset
-from .download import fetch_file
 from .fields import Edit
 
 # %% auto #0

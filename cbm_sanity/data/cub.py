@@ -20,8 +20,8 @@ from PIL import Image
 from ..common.arrays import Array
 from ..common.errors import check_choice, listing
 from ..common.files import PathLike, user_path
+from .archives import choose_classes, fetch_archive, read_listing, read_numbers
 from .dataset import ConceptDataset
-from .download import choose_classes, fetch_archive, read_listing, read_numbers
 from .fields import Edit
 from .pictures import ImageFiles, Pictures
 from .splits import hold_out

@@ -14,8 +14,8 @@ import pandas as pd
 from ..common.arrays import Array
 from ..common.errors import as_list, check_choice, listing
 from ..common.files import PathLike, user_path
+from .archives import fetch_archive, fetch_file
 from .dataset import ConceptDataset
-from .download import fetch_archive, fetch_file
 from .fields import SPLITS
 from .pictures import ImageFiles
 from ..tables.sheets import read_sheet
