@@ -15,7 +15,7 @@ from cbm_sanity.data import (
 )
 from cbm_sanity.data.robots.labels import ROBOT_CONCEPTS
 from cbm_sanity.data.robots.pictures import RobotPictures
-from cbm_sanity.training import reader, train
+from cbm_sanity.training import features, train
 
 
 def test_the_catalogue_and_its_labels():
@@ -116,7 +116,7 @@ def test_the_digit_reader_never_trains_on_test_boards():
         seen.append(cells)
         return train(cells, **options)
 
-    assert reader.read_boards(data, spy, known=data).inputs.shape == (20, 16 * 4)
+    assert features.read_boards(data, spy, known=data).inputs.shape == (20, 16 * 4)
     assert (len(seen[0]), len(seen[0].train)) == (16 * 16, 12 * 16)
     assert sorted(seen[0].train.labels + 1) == sorted(data.train.inputs.boards.ravel())
 

@@ -20,8 +20,9 @@ from torch.utils._pytree import tree_leaves
 
 from cbm_sanity.data import ImageFiles, robots, sudoku, with_missing
 from cbm_sanity.models import backbones, regimes
+from cbm_sanity.models.recipe import ResolvedRecipe
 from cbm_sanity.training import devices, ensemble, feeds, load_model, loop, stack
-from cbm_sanity.training.store import read_entry
+from cbm_sanity.training.store import ModelKey, read_entry
 
 CPU = torch.device("cpu")
 
@@ -184,14 +185,18 @@ class Copies(TorchDispatchMode):
 def test_an_epoch_copies_to_the_device_twice_however_many_steps(table, together):
     trained, meta = quick(table, epochs=1, batch_size=8), torch.device("meta")
     feed, models = feeds.ArrayFeed(table.inputs, meta), [m.to(meta) for m in trained.models]
-    feed.values, (phase,) = feed.values.to(meta), regimes.schedule(trained._resolved)
+    recipe, key = (
+        ResolvedRecipe.of(trained.recipe),
+        ModelKey.of(read_entry(trained.checkpoints[0])[1]),
+    )
+    feed.values, (phase,) = feed.values.to(meta), regimes.schedule(recipe)
     if together:
-        trainer = stack.StackTrainer(table, feed, trained._resolved, models)
+        trainer = stack.StackTrainer(table, feed, recipe, models)
         model = stack.stacked(models)
     else:
-        trainer, model = loop.Trainer(table, feed, trained._resolved), models[0]
+        trainer, model = loop.Trainer(table, feed, recipe), models[0]
     with Copies() as copies:
-        batches = trainer.batches(phase, feed, {"seed": [0, 1], "done": 0})
+        batches = trainer.batches(phase, feed, replace(key, stack=[0, 1]), epoch=0)
         assert len([trainer.loss(model, phase, *batch) for batch in batches]) == 12
     assert copies.count == 2
 

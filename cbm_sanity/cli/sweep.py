@@ -18,9 +18,8 @@ from tqdm import tqdm
 from ..common.display import progress
 from ..common.errors import listing
 from ..common.files import check_writable
-from ..experiments.grid import changed_data, plan, read_flags
+from ..experiments.grid import Point, changed_data, plan, read_flags
 from ..experiments.jobs import JobWatch, job_cluster, job_settings, submit
-from ..experiments.point import Point
 from ..experiments.record import load_records, warn_of_mixed_data
 from ..experiments.workers import Outcome, run_locally, run_on_dask
 

@@ -7,7 +7,7 @@ __all__ = ['compare_records', 'compare_regimes', 'show_edits']
 
 # %% ../../nbs/experiments/init.ipynb #a42aad30
 from .compare import compare_records
-from .gallery import show_edits
+from .figures import show_edits
 from .regimes import compare_regimes
 
 _all_ = ["compare_records", "compare_regimes", "show_edits"]

@@ -145,7 +145,7 @@ def compare_records(
     >>> result = compare_records("records", baseline="lam=1")  # doctest: +SKIP
     >>> result.to_appendix("appendix")  # doctest: +SKIP
     """
-    from cbm_sanity.experiments.recall import Recall  # which imports torch
+    from cbm_sanity.experiments.run import Recall  # which imports torch
 
     records = load_records(paths)
     _check_records(records)

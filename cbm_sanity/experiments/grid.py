@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import itertools
 import json
 import math
@@ -13,18 +14,103 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import check_choice, check_count
 from ..common.files import digest, user_path
-from .point import Point
 from .record import find_record
 from ..tables.text import read_text
 
 # %% auto #0
-__all__ = ['notebook_folder', 'find_notebook', 'read_flags', 'file_name', 'plan', 'changed_data']
+__all__ = ['FILE_DIGEST', 'file_digest', 'sealed', 'Point', 'notebook_folder', 'find_notebook', 'read_flags', 'file_name', 'plan',
+           'changed_data']
+
+# %% ../../nbs/experiments/grid.ipynb #147988b1
+def _code(notebook: str) -> list[str]:
+    "A notebook's code, without the cell that papermill adds."
+    cells = [cell for cell in json.loads(notebook)["cells"] if cell["cell_type"] == "code"]
+    own = [cell for cell in cells if "injected-parameters" not in cell["metadata"].get("tags", [])]
+    return ["".join(cell["source"]) for cell in own]
+
+# %% ../../nbs/experiments/grid.ipynb #870366f1
+FILE_DIGEST = "data_dir_sha256"
+
+
+def file_digest(path: Path) -> str | None:
+    "The digest of a file, and None for a folder."
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+# %% ../../nbs/experiments/grid.ipynb #13ef9698
+_SEAL = "cbm_sanity_digest"
+
+
+def sealed(text: str) -> str:
+    "A notebook with its seal."
+    notebook = json.loads(text)
+    notebook["metadata"].pop(_SEAL, None)
+    notebook["metadata"][_SEAL] = digest(notebook)
+    return json.dumps(notebook, ensure_ascii=False, indent=1) + "\n"
+
+
+def _is_sealed(path: Path) -> bool:
+    try:
+        text = path.read_text("utf-8")
+        return text == sealed(text)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+# %% ../../nbs/experiments/grid.ipynb #940002e9
+@dataclass(frozen=True)
+class Point:
+    "A notebook's text, one set of its parameters, and where the executed notebook goes."
+
+    notebook: str
+    parameters: dict[str, Any]
+    path: Path
+    cwd: Path
+    slim: bool = False
+
+    @property
+    def failed_path(self) -> Path:
+        "Where the notebook goes if it fails: the first name that holds nothing of the user's."
+        endings = itertools.chain(["failed"], (f"failed-{k}" for k in itertools.count(2)))
+        paths = (self.path.with_suffix(f".{ending}.ipynb") for ending in endings)
+        return next(path for path in paths if not path.exists() or _is_sealed(path))
+
+    @property
+    def is_done(self) -> bool:
+        "Whether the notebook is there, with its record."
+        return self.path.is_file() and find_record(self.path) is not None
+
+    def check_place(self) -> None:
+        "Refuse to run if another file has this point's name. It may hold notes."
+        if self.path.exists() and not self.is_done:
+            raise FileExistsError(
+                f"{self.path} has no record, or has an error before it. A sweep replaces no "
+                "notebook. Mend it, delete it, or choose another --out."
+            )
+
+    @property
+    def data_path(self) -> Path:
+        "What the parameter `data_dir` names."
+        return self.cwd / user_path(str(self.parameters.get("data_dir", "")))
+
+    @property
+    def has_other_code(self) -> bool:
+        "Whether this finished point holds other code than the notebook now does."
+        return _code(read_text(self.path)) != _code(self.notebook)
+
+    @property
+    def has_other_file(self) -> bool:
+        "Whether this finished point has a digest of its `data_dir` that no longer holds."
+        known = json.loads(read_text(self.path))["metadata"].get(FILE_DIGEST)
+        return known is not None and file_digest(self.data_path) not in (known, None)
 
 # %% ../../nbs/experiments/grid.ipynb #9191d9b1
 def notebook_folder() -> Path:

@@ -25,8 +25,7 @@ from ..data.table import table
 from ..data.wbcatt import wbcatt
 from .extras import declaration
 from ..models.recipe import regime_options
-from ..training.options import split_options
-from ..training.seeds import parse_seeds
+from ..training.options import parse_seeds, split_options
 
 # %% auto #0
 __all__ = ['DATASETS', 'DATA_PARAMETERS', 'TRAIN_PARAMETERS', 'PARAMETERS', 'NOTED', 'data_request', 'data_digest', 'load_data',

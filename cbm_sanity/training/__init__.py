@@ -9,8 +9,7 @@ __all__ = ['train', 'load_model', 'train_label_free', 'read_edits', 'Ensemble', 
 from ..models.architecture import Architecture
 from ..models.cbm import Model
 from ..models.recipe import Recipe
-from .edits import read_edits
-from .ensemble import Ensemble, load_model, train
+from .ensemble import Ensemble, load_model, read_edits, train
 from .label_free import LabelFree, train_label_free
 
 _all_ = [

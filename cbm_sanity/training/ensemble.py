@@ -20,6 +20,7 @@ from torch import Tensor
 from ..common.arrays import Array
 from ..common.files import PathLike, cache_folder, digest, locked, user_path
 from ..data.dataset import ConceptDataset
+from ..data.edits import Edits
 from ..families.registry import FAMILIES
 from ..models.architecture import Architecture, build_detector
 from ..models.backbones import Standardize
@@ -30,18 +31,16 @@ from ..models.regimes import schedule, unreliability
 from ..readout import Readout
 from ..readout.heads import Head
 from .devices import choose_device, place
-from .features import model_feed
+from .features import model_feed, needs_reader, read_boards
 from .feeds import ArrayFeed, Feed, infer_each, workers_kept
 from .grounded import Grounding
-from .loop import Trainer, section
-from .options import resolve_options
-from .reader import needs_reader, read_boards
-from .seeds import parse_seeds
+from .loop import Trainer
+from .options import parse_seeds, resolve_options
 from .stack import MAX_STACK, StackTrainer, fit_stack
-from .store import read_entry
+from .store import Checkpoint, ModelKey, read_entry
 
 # %% auto #0
-__all__ = ['train', 'Ensemble', 'load_model']
+__all__ = ['train', 'Ensemble', 'load_model', 'read_edits']
 
 # %% ../../nbs/training/ensemble.ipynb #4f0372dd
 def train(
@@ -198,11 +197,10 @@ def train(
             stacklevel=2,
         )
     feed, feed_key = model_feed(architecture, data, chosen_device, augment=recipe.augment)
-    plan = Ensemble(data, seed_numbers, architecture, recipe, chosen_device, feed, source)
+    plan = _Plan(data, seed_numbers, architecture, recipe, chosen_device, feed, feed_key)
     with workers_kept(feed):
-        if recipe.regime == "reliability":
-            return _fit_reliability(plan, feed_key)
-        return _fit(plan, feed_key)
+        fitted = _fit_reliability(plan) if recipe.regime == "reliability" else _fit(plan)
+    return Ensemble(data, seed_numbers, architecture, recipe, chosen_device, *fitted, feed, source)
 
 # %% ../../nbs/training/ensemble.ipynb #fda94f80
 class _Reading(NamedTuple):
@@ -272,21 +270,11 @@ class Ensemble:
     architecture: Architecture
     recipe: Recipe
     device: torch.device
+    models: tuple[Model, ...] = field(repr=False)
+    checkpoints: tuple[Path, ...] = field(repr=False)
+    seconds: tuple[float, ...] = field(repr=False)
     _feed: Feed = field(repr=False)
     _source: ConceptDataset = field(repr=False)  # the data before any digit reader
-    models: tuple[Model, ...] = field(default=(), repr=False)
-    checkpoints: tuple[Path, ...] = field(default=(), repr=False)
-    seconds: tuple[float, ...] = field(default=(), repr=False)  # of training, cached or not
-
-    @property
-    def _resolved(self) -> ResolvedRecipe:
-        return ResolvedRecipe.of(self.recipe)
-
-    @cached_property
-    def _grounding(self) -> Grounding:
-        on_features = takes_features(self.architecture, self.data.kind)
-        dial = self._resolved.grounding
-        return Grounding.of(self.data, dial, self.device, on_features=on_features)
 
     def _feed_for(self, data: ConceptDataset | None) -> tuple[ConceptDataset, Feed]:
         if data is None:
@@ -368,42 +356,80 @@ def _stored_options(options: Architecture | Recipe) -> dict[str, Any]:
     return {name: "custom" if callable(value) else value for name, value in chosen.items()}
 
 
-def _info(plan: Ensemble, index: int, parents: Ensemble | None) -> dict[str, Any]:
-    "All that describes one model of a plan, apart from the data."
-    info: dict[str, Any] = {
-        "architecture": _stored_options(plan.architecture),
-        "recipe": _stored_options(plan.recipe),
-        "shape": plan._feed.shape,
-        "concept_names": plan.data.concept_names,
-        "class_names": plan.data.class_names,
-        "seed": plan.seeds[index],
-    }
-    if parents:
-        info |= {"parent": parents.checkpoints[index].stem, "peers": sorted(parents.seeds)}
-    if plan.recipe.together:
-        first = index - index % MAX_STACK
-        info["stack"] = plan.seeds[first : first + MAX_STACK]
-    return info
-
-# %% ../../nbs/training/ensemble.ipynb #54d4332e
 # Raise this when a change to the code alters what the same settings train.
 _TRAINING_REVISION = 1
 
 
-def _checkpoint_path(plan: Ensemble, feed_key: str, info: dict[str, Any]) -> Path:
-    name = digest(_TRAINING_REVISION, feed_key, plan.data.fingerprint, info)
-    return cache_folder("models") / f"{name}.safetensors"
+class _Fitted(NamedTuple):
+    "What a plan gives, for each seed."
+
+    models: tuple[Model, ...]
+    checkpoints: tuple[Path, ...]
+    seconds: tuple[float, ...]
+
+# %% ../../nbs/training/ensemble.ipynb #54d4332e
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    "The models to train, and on what. They start from the `parents`' weights, if there are any."
+
+    data: ConceptDataset
+    seeds: tuple[int, ...]
+    architecture: Architecture
+    recipe: Recipe
+    device: torch.device
+    feed: Feed
+    feed_key: str
+    parents: _Fitted | None = None
+    omega: Tensor | None = None  # M × N × K
+
+    @property
+    def resolved(self) -> ResolvedRecipe:
+        return ResolvedRecipe.of(self.recipe)
+
+    @cached_property
+    def grounding(self) -> Grounding:
+        on_features = takes_features(self.architecture, self.data.kind)
+        dial = self.resolved.grounding
+        return Grounding.of(self.data, dial, self.device, on_features=on_features)
+
+    def key(self, index: int) -> ModelKey:
+        first = index - index % MAX_STACK
+        return ModelKey(
+            _stored_options(self.architecture),
+            _stored_options(self.recipe),
+            self.feed.shape,
+            self.data.concept_names,
+            self.data.class_names,
+            self.seeds[index],
+            parent=self.parents.checkpoints[index].stem if self.parents else None,
+            peers=sorted(self.seeds) if self.parents else None,
+            stack=self.seeds[first : first + MAX_STACK] if self.recipe.together else None,
+        )
+
+    def path(self, key: ModelKey) -> Path:
+        name = digest(_TRAINING_REVISION, self.feed_key, self.data.fingerprint, key.info)
+        return cache_folder("models") / f"{name}.safetensors"
+
+    def phases(self, which: slice) -> list[Phase]:
+        "The schedule for some of the seeds, whose rows of `omega` become one table."
+        if self.omega is None:
+            phases = FAMILIES[self.architecture.family].schedule(self.resolved)
+        else:
+            phases = schedule(self.resolved, self.omega[which].flatten(0, 1).to(self.device))
+        if self.recipe.grounding:
+            return [self.grounding.applied_to(phase) for phase in phases]
+        return phases
 
 # %% ../../nbs/training/ensemble.ipynb #c59c33ac
-def _new_model(architecture: Architecture, info: dict[str, Any]) -> Model:
-    concept_names, n_classes = info["concept_names"], len(info["class_names"])
+def _new_model(architecture: Architecture, key: ModelKey) -> Model:
+    concept_names, n_classes = key.concept_names, len(key.class_names)
     options = dict(architecture.family_options or {})
     if architecture.family == "cbm":
-        options["n_heads"] = info["recipe"].get("n_heads", 1)
+        options["n_heads"] = key.recipe.get("n_heads", 1)
         options["threshold"] = bool(architecture.threshold)
-    network = partial(build_detector, architecture, tuple(info["shape"]), concept_names)
+    network = partial(build_detector, architecture, tuple(key.shape), concept_names)
     family = FAMILIES[architecture.family]
-    with seeded("weights", info["seed"]):
+    with seeded("weights", key.seed):
         return family.build(network, len(concept_names), n_classes, **options)
 
 
@@ -417,62 +443,41 @@ def _standardize(model: Model, feed: Feed, rows: Array) -> None:
         first.mean.copy_(mean)
         first.scale.copy_(torch.where(std > 0, std, 1))
 
-# %% ../../nbs/training/ensemble.ipynb #946ffbfd
-def _phases(plan: Ensemble, omega: Tensor | None, which: slice) -> list[Phase]:
-    "The schedule for some of the seeds, whose rows of `omega` (M × N × K) become one table."
-    if omega is None:
-        phases = FAMILIES[plan.architecture.family].schedule(plan._resolved)
-    else:
-        phases = schedule(plan._resolved, omega[which].flatten(0, 1).to(plan.device))
-    if plan.recipe.grounding:
-        return [plan._grounding.applied_to(phase) for phase in phases]
-    return phases
-
 # %% ../../nbs/training/ensemble.ipynb #086ca205
-def _one_by_one(plan: Ensemble, infos: list[dict[str, Any]], omega: Tensor | None) -> list[float]:
-    trainer = Trainer(plan.data, plan._feed, plan._resolved)
-    seconds = []
-    for index, (model, path) in enumerate(zip(plan.models, plan.checkpoints, strict=True)):
-        phases = _phases(plan, omega, slice(index, index + 1))
+def _one_by_one(plan: _Plan, models: Sequence[Model], keys: Sequence[ModelKey]) -> list[float]:
+    trainer, seconds = Trainer(plan.data, plan.feed, plan.resolved), []
+    for index, (model, key) in enumerate(zip(models, keys, strict=True)):
+        phases, path = plan.phases(slice(index, index + 1)), plan.path(key)
         with locked(path):
-            seconds.append(trainer.fit(model, phases, path, infos[index])["seconds"])
+            seconds.append(trainer.fit(model, phases, path, key).seconds)
     return seconds
 
 
-def _in_stacks(plan: Ensemble, infos: list[dict[str, Any]], omega: Tensor | None) -> list[float]:
+def _in_stacks(plan: _Plan, models: Sequence[Model], keys: Sequence[ModelKey]) -> list[float]:
     seconds = []
-    for first in range(0, len(plan.seeds), MAX_STACK):
+    for first in range(0, len(models), MAX_STACK):
         which = slice(first, first + MAX_STACK)
-        trainer = StackTrainer(plan.data, plan._feed, plan._resolved, plan.models[which])
-        phases = _phases(plan, omega, which)
-        seconds_each = fit_stack(trainer, phases, plan.checkpoints[which], infos[which])
-        seconds += [seconds_each] * len(trainer.models)
+        trainer = StackTrainer(plan.data, plan.feed, plan.resolved, models[which])
+        paths = [plan.path(key) for key in keys[which]]
+        seconds += [fit_stack(trainer, plan.phases(which), paths, keys[which])] * len(paths)
     return seconds
 
 # %% ../../nbs/training/ensemble.ipynb #878e903a
-def _fit(
-    plan: Ensemble, feed_key: str, parents: Ensemble | None = None, omega: Tensor | None = None
-) -> Ensemble:
-    "Train or load the models of a plan, each from its parent's weights if there are parents."
-    infos = [_info(plan, index, parents) for index in range(len(plan.seeds))]
-    models = []
-    for index, info in enumerate(infos):
-        model = place(_new_model(plan.architecture, info), plan.device)
-        _standardize(model, plan._feed, plan.data.rows("train"))
+def _fit(plan: _Plan) -> _Fitted:
+    "Train or load the models of a plan."
+    keys, parents = [plan.key(index) for index in range(len(plan.seeds))], plan.parents
+    models = tuple(place(_new_model(plan.architecture, key), plan.device) for key in keys)
+    for index, model in enumerate(models):
+        _standardize(model, plan.feed, plan.data.rows("train"))
         if parents:
             model.load_state_dict(parents.models[index].state_dict())
-        models.append(model)
-    paths = [_checkpoint_path(plan, feed_key, info) for info in infos]
-    plan = replace(plan, models=tuple(models), checkpoints=tuple(paths))
-
-    fit_all = _in_stacks if plan.recipe.together else _one_by_one
-    seconds = fit_all(plan, infos, omega)
+    seconds = (_in_stacks if plan.recipe.together else _one_by_one)(plan, models, keys)
     if parents:
         seconds = [own + earlier for own, earlier in zip(seconds, parents.seconds, strict=True)]
-    return replace(plan, seconds=tuple(seconds))
+    return _Fitted(models, tuple(map(plan.path, keys)), tuple(seconds))
 
 # %% ../../nbs/training/ensemble.ipynb #99b486c0
-def _fit_reliability(plan: Ensemble, feed_key: str) -> Ensemble:
+def _fit_reliability(plan: _Plan) -> _Fitted:
     data, recipe = plan.data, plan.recipe
     if recipe.beta and len(plan.seeds) < 2:
         raise ValueError("reliability compares the seeds' detectors. Give two seeds, or beta=0.")
@@ -480,13 +485,13 @@ def _fit_reliability(plan: Ensemble, feed_key: str) -> Ensemble:
     val_places = np.arange(len(data.rows("val")))
 
     multihead = replace(recipe, regime="multihead", eta=None, beta=None, reliability_epochs=None)
-    parents = _fit(replace(plan, recipe=multihead), feed_key)
-    probs = np.stack([reading.probs for reading in _read(parents.models, plan._feed, rows)])
-    weights = unreliability(probs, data.concepts[rows], val_places, plan._resolved.beta)
+    parents = _fit(replace(plan, recipe=multihead))
+    probs = np.stack([reading.probs for reading in _read(parents.models, plan.feed, rows)])
+    weights = unreliability(probs, data.concepts[rows], val_places, plan.resolved.beta)
 
     omega = torch.zeros(len(plan.seeds), *data.concepts.shape)
     omega[:, rows] = torch.tensor(weights, dtype=torch.float32)
-    return _fit(plan, feed_key, parents, omega)
+    return _fit(replace(plan, parents=parents, omega=omega))
 
 # %% ../../nbs/training/ensemble.ipynb #ae407d3c
 def load_model(path: PathLike, *, module: ModuleSource | None = None) -> Model:
@@ -516,10 +521,13 @@ def load_model(path: PathLike, *, module: ModuleSource | None = None) -> Model:
     >>> probs.shape
     torch.Size([4, 10])
     """
-    state, info = read_entry(user_path(path))
-    if info["done"] < info["epochs"]:
+    checkpoint = Checkpoint.of(*read_entry(user_path(path)))
+    if not checkpoint.progress.is_finished:
         raise ValueError(f"{path} is unfinished. Run the same training again to complete it.")
-    options = info["architecture"] | {"pretrained": None}  # the file has the weights
+    options: dict[str, Any] = {
+        **checkpoint.key.architecture,
+        "pretrained": None,
+    }  # the file has the weights
     part = "detector" if "detector" in options else "backbone"
     is_custom = options[part] == "custom" or ":" in options[part]
     needs_module = is_custom and not options["frozen"]
@@ -528,6 +536,37 @@ def load_model(path: PathLike, *, module: ModuleSource | None = None) -> Model:
         raise ValueError(f"{path} was trained with {part}={options[part]!r}. {advice}")
     if needs_module:
         options[part] = module
-    model = _new_model(Architecture(**options), info)
-    model.load_state_dict(section(state, "model"))
+    model = _new_model(Architecture(**options), checkpoint.key)
+    model.load_state_dict(checkpoint.weights)
     return model.eval()
+
+# %% ../../nbs/training/ensemble.ipynb #9fafea16
+def read_edits(ensemble: Ensemble, pairs: Edits) -> tuple[Readout, Readout]:
+    """What the models say about each example before and after its edit.
+
+    Parameters
+    ----------
+    ensemble
+        The models, from `train`.
+    pairs
+        The examples and their edits, from `edited`.
+
+    Returns
+    -------
+    before, after : Readout
+        With a row for each edit, in the same order, as `edit_test` and `audit` take them.
+
+    Examples
+    --------
+    >>> from cbm_sanity.data import edited, shapes
+    >>> from cbm_sanity.training import read_edits, train
+    >>> data = shapes(n_train=64, n_val=1, n_test=4, size=16)
+    >>> before, after = read_edits(train(data, seeds=0, epochs=1), edited(data))
+    >>> before.probs.shape == after.probs.shape
+    True
+    """
+    split = str(pairs.after.split[0])
+    rows, places = np.unique(pairs.rows, return_inverse=True)
+    originals = ensemble.readout(split, data=pairs.source.take(rows))
+    before = replace(originals.take(places), groups=pairs.after.groups)
+    return before, ensemble.readout(split, data=pairs.after)

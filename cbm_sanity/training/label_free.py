@@ -26,8 +26,8 @@ from ..models.architecture import SENTENCE_ENCODER
 from ..readout import Readout
 from ..readout.heads import LinearHead, widened
 from .devices import choose_device
-from .encoders import Clip, encode_texts, encoder_files
-from .seeds import parse_seeds
+from .features import Clip, encode_texts, encoder_files
+from .options import parse_seeds
 from .store import cached_features
 
 # %% auto #0

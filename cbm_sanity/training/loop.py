@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -25,12 +26,20 @@ from ..models.custom import seeded
 from ..models.recipe import Batch, Phase, ResolvedRecipe
 from .devices import forward
 from .feeds import ArrayFeed, Feed, infer, moved
-from .steps import Step
-from .store import Info, State, cached_entry, write_entry
+from cbm_sanity.training.store import (
+    Best,
+    Checkpoint,
+    ModelKey,
+    Progress,
+    State,
+    cached_entry,
+    prefixed,
+    section,
+    write_entry,
+)
 
 # %% auto #0
-__all__ = ['SMALL_CHECKPOINT_BYTES', 'LARGE_CHECKPOINT_SECONDS', 'rate_share', 'shuffled_batches', 'prefixed', 'section',
-           'Objective', 'Trainer']
+__all__ = ['SMALL_CHECKPOINT_BYTES', 'LARGE_CHECKPOINT_SECONDS', 'rate_share', 'Step', 'shuffled_batches', 'Objective', 'Trainer']
 
 # %% ../../nbs/training/loop.ipynb #7683536d
 def _optimizer(model: Model, phase: Phase, recipe: ResolvedRecipe) -> torch.optim.Adam:
@@ -46,6 +55,29 @@ def _optimizer(model: Model, phase: Phase, recipe: ResolvedRecipe) -> torch.opti
 def rate_share(epochs_left: int, epochs: int, cooldown: float) -> float:
     "The share of the full learning rates that an epoch uses."
     return min(1, epochs_left / (1 + cooldown * epochs))
+
+# %% ../../nbs/training/loop.ipynb #0720c81b
+class Step:
+    "One step of an optimiser down a loss."
+
+    def __init__(
+        self, loss: Callable[[Tensor, Tensor], Tensor], optimizer: torch.optim.Adam
+    ) -> None:
+        self.loss, self.optimizer = loss, optimizer
+        self.full_rates = [group["lr"] for group in optimizer.param_groups]
+
+    def __call__(self, inputs: Tensor, rows: Tensor) -> Tensor:
+        "Learn from a batch, and return the loss that it had."
+        loss = self.loss(inputs, rows)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def scale_rates(self, share: float) -> None:
+        "Set the learning rates to this share of their full values."
+        for group, rate in zip(self.optimizer.param_groups, self.full_rates, strict=True):
+            group["lr"] = share * rate
 
 # %% ../../nbs/training/loop.ipynb #7b107660
 def shuffled_batches(rows: Tensor, batch_size: int) -> list[Tensor]:
@@ -73,29 +105,18 @@ def _mean_f1(probs: Tensor, concepts: Tensor) -> float:
     return float(f1.nanmean())
 
 
-def _best_so_far(model: Model, score: float, epoch: int, best: State, info: Info) -> State:
-    "The weights with the best score yet. `info` keeps that score and its epoch."
-    if not best or score > info["best_score"]:
-        info.update(best_score=score, best_epoch=epoch)
-        return {name: value.clone() for name, value in model.state_dict().items()}
+def _best_so_far(model: Model, score: float, epoch: int, best: Best | None) -> Best:
+    if best is None or score > best.score:
+        return Best(
+            score, epoch, {name: value.clone() for name, value in model.state_dict().items()}
+        )
     return best
 
-# %% ../../nbs/training/loop.ipynb #e895af74
-def prefixed(name: str, state: State) -> State:
-    "The tensors, with `name.` before each of their names."
-    return {f"{name}.{key}": value for key, value in state.items()}
-
-
-def section(state: State, name: str) -> State:
-    "The tensors of a checkpoint whose names start with `name.`, without that start."
-    prefix = f"{name}."
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-
 # %% ../../nbs/training/loop.ipynb #98a25605
-def _unfinished_state(model: Model, optimizer: torch.optim.Adam, best: State) -> State:
-    state = prefixed("model", model.state_dict()) | prefixed("best", best)
+def _moments(optimizer: torch.optim.Adam) -> State:
+    state: State = {}
     for index, moments in optimizer.state_dict()["state"].items():
-        state |= prefixed(f"adam.{index}", moments)
+        state |= prefixed(str(index), moments)
     return state
 
 
@@ -115,9 +136,9 @@ SMALL_CHECKPOINT_BYTES = 16 * 10**6
 LARGE_CHECKPOINT_SECONDS = 120
 
 
-def _is_due(checkpoint: State, seconds_since_last: float) -> bool:
-    is_small = sum(tensor.nbytes for tensor in checkpoint.values()) <= SMALL_CHECKPOINT_BYTES
-    return is_small or seconds_since_last >= LARGE_CHECKPOINT_SECONDS
+def _is_due(checkpoint: Checkpoint, seconds_since_last: float) -> bool:
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    return size <= SMALL_CHECKPOINT_BYTES or seconds_since_last >= LARGE_CHECKPOINT_SECONDS
 
 # %% ../../nbs/training/loop.ipynb #f24e9e04
 class Objective:
@@ -144,8 +165,10 @@ class Objective:
             return self.feed
         return ArrayFeed(self.codes(model), self.feed.device)
 
-    def batches(self, phase: Phase, feed: Feed, info: Info) -> Iterator[tuple[Tensor, Tensor]]:
-        "The inputs and the rows of each batch of the next epoch, on the device."
+    def batches(
+        self, phase: Phase, feed: Feed, key: ModelKey, epoch: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        "The inputs and the rows of each batch of an epoch, on the device."
         batches = shuffled_batches(self.rows, self.recipe.batch_size)
         inputs = feed.batches(batches, training=True)
         yield from zip(inputs, moved(batches, feed.device), strict=True)
@@ -181,56 +204,62 @@ def _epoch(step: Step, batches: Iterator[tuple[Tensor, Tensor]], bar: tqdm) -> T
 
 # %% ../../nbs/training/loop.ipynb #64351abf
 def _run_phase(
-    objective: Objective, model: Model, phase: Phase, end: int, saved: State, info: Info, bar: tqdm
-) -> Iterator[State]:
-    "Train until epoch `end`, keeping `info` current and yielding each epoch's checkpoint."
+    objective: Objective, model: Model, phase: Phase, end: int, start: Checkpoint, bar: tqdm
+) -> Iterator[Checkpoint]:
+    "Train from a checkpoint until epoch `end`, and yield each epoch's."
     recipe, feed = objective.recipe, objective.phase_feed(model, phase)
+    key, so_far = start.key, start.progress
+    best = start.best if start.adam else None  # an earlier phase's does not count
     optimizer = _optimizer(model, phase, recipe)
-    _restore(optimizer, section(saved, "adam"))
+    _restore(optimizer, start.adam)
     step = Step(partial(objective.loss, model, phase), optimizer)
-    best = section(saved, "best")
-    while info["done"] < end:
-        began, epoch = time.perf_counter(), info["done"]
+    while so_far.done < end:
+        began, epoch = time.perf_counter(), so_far.done
         step.scale_rates(rate_share(end - epoch, phase.epochs, recipe.cooldown))
         model.train()
-        with seeded(info["seed"], epoch, "parent" in info):
-            loss = _epoch(step, objective.batches(phase, feed, info), bar)
-        _check_finite(model, loss, f"seed {info['seed']}, epoch {epoch + 1}", recipe)
-        info["done"] += 1
+        with seeded(key.seed, epoch, key.parent is not None):
+            loss = _epoch(step, objective.batches(phase, feed, key, epoch), bar)
+        _check_finite(model, loss, f"seed {key.seed}, epoch {epoch + 1}", recipe)
+        done = epoch + 1
         if recipe.patience:
-            score = _validation_score(objective, model, phase, feed)
-            best = _best_so_far(model, score, epoch, best, info)
-            if info["done"] == end or epoch - info["best_epoch"] >= recipe.patience:
-                model.load_state_dict(best)
-                info["done"] = end
-        info["seconds"] += time.perf_counter() - began
-        if info["done"] < end:
-            yield _unfinished_state(model, optimizer, best)
-    yield prefixed("model", model.state_dict())
+            best = _best_so_far(
+                model, _validation_score(objective, model, phase, feed), epoch, best
+            )
+            if done == end or epoch - best.epoch >= recipe.patience:
+                model.load_state_dict(best.weights)
+                done = end
+        so_far = replace(so_far, done=done, seconds=so_far.seconds + time.perf_counter() - began)
+        if done < end:
+            yield Checkpoint(key, so_far, model.state_dict(), _moments(optimizer), best)
+    yield Checkpoint(key, so_far, model.state_dict(), best=best and replace(best, weights={}))
 
 # %% ../../nbs/training/loop.ipynb #0e6dc011
 class Trainer(Objective):
     "Trains models on the training rows of one data set."
 
-    def fit(self, model: Model, phases: Sequence[Phase], path: Path, info: Info) -> Info:
-        "Train `model`, from the checkpoint at `path` if there is one; return that file's `info`."
+    def fit(self, model: Model, phases: Sequence[Phase], path: Path, key: ModelKey) -> Progress:
+        "Train `model`, from the checkpoint at `path` if there is one."
         ends = list(accumulate(phase.epochs for phase in phases))
-        fresh = info | {"done": 0, "epochs": ends[-1], "seconds": 0}
-        saved, info = cached_entry(path) or ({}, fresh)
-        if saved:
-            model.load_state_dict(section(saved, "model"))
-        if info["done"] < ends[-1]:
+        if entry := cached_entry(path):
+            latest = Checkpoint.of(*entry)
+            model.load_state_dict(latest.weights)
+        else:
+            latest = Checkpoint(key, Progress(0, ends[-1], 0), model.state_dict())
+        if not latest.progress.is_finished:
             check_writable(path.parent)
-        written = time.monotonic()
-        examples = {"initial": info["done"] * len(self.rows), "total": ends[-1] * len(self.rows)}
-        with progress(desc=f"Training seed {info['seed']}", unit="", **examples) as bar:
+        written, n_rows = time.monotonic(), len(self.rows)
+        examples: dict[str, Any] = {
+            "initial": latest.progress.done * n_rows,
+            "total": ends[-1] * n_rows,
+        }
+        with progress(desc=f"Training seed {key.seed}", unit="", **examples) as bar:
             for phase, end in zip(phases, ends, strict=True):
-                if info["done"] >= end:
+                if latest.progress.done >= end:
                     continue
-                for checkpoint in _run_phase(self, model, phase, end, saved, info, bar):
-                    if info["done"] == end or _is_due(checkpoint, time.monotonic() - written):
-                        write_entry(path, checkpoint, info)
+                checkpoints = _run_phase(self, model, phase, end, latest, bar)
+                for latest in checkpoints:
+                    if latest.progress.done == end or _is_due(latest, time.monotonic() - written):
+                        write_entry(path, latest.tensors, latest.info)
                         written = time.monotonic()
-                saved = {}  # the next phase starts Adam afresh
         model.eval()
-        return info
+        return latest.progress

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,8 +20,8 @@ from ..models.cbm import Model
 from ..models.custom import seeded
 from ..models.recipe import Batch, Phase, ResolvedRecipe
 from .feeds import ArrayFeed, Feed, moved
-from .loop import Trainer, prefixed, shuffled_batches
-from .store import Info, cached_entry, write_entry
+from .loop import Trainer, shuffled_batches
+from .store import Checkpoint, ModelKey, cached_entry, write_entry
 
 # %% auto #0
 __all__ = ['MAX_STACK', 'stacked', 'unstack', 'StackTrainer', 'fit_stack']
@@ -62,11 +63,13 @@ class _Loss(nn.Module):
         return vmap(of_one, randomness="different")(self.state_dict(keep_vars=True), batches)
 
 # %% ../../nbs/training/stack.ipynb #644ce2b0
-def _shuffled_by_each(rows: Tensor, batch_size: int, info: Info) -> list[Tensor]:
-    "The next epoch's examples, M × n for each step."
+def _shuffled_by_each(
+    rows: Tensor, batch_size: int, seeds: Sequence[int], epoch: int, has_parent: bool
+) -> list[Tensor]:
+    "An epoch's examples, M × n for each step."
     orders = []
-    for seed in info["seed"]:
-        with seeded(seed, info["done"], "parent" in info):
+    for seed in seeds:
+        with seeded(seed, epoch, has_parent):
             orders.append(shuffled_batches(rows, batch_size))
     return [torch.stack(step) for step in zip(*orders, strict=True)]
 
@@ -86,8 +89,11 @@ class StackTrainer(Trainer):
         unstack(model, self.models)
         return ArrayFeed(torch.cat([self.codes(one) for one in self.models]), self.feed.device)
 
-    def batches(self, phase: Phase, feed: Feed, info: Info) -> Iterator[tuple[Tensor, Tensor]]:
-        batches = _shuffled_by_each(self.rows, self.recipe.batch_size, info)
+    def batches(
+        self, phase: Phase, feed: Feed, key: ModelKey, epoch: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        seeds, has_parent = key.stack or (), key.parent is not None
+        batches = _shuffled_by_each(self.rows, self.recipe.batch_size, seeds, epoch, has_parent)
         n_models = len(self.models)
         starts = len(self.labels) * torch.arange(n_models)[:, None]
         examples = [batch.flatten() for batch in batches]
@@ -106,19 +112,19 @@ MAX_STACK = 8
 
 
 def fit_stack(
-    trainer: StackTrainer, phases: Sequence[Phase], paths: Sequence[Path], infos: Sequence[Info]
+    trainer: StackTrainer, phases: Sequence[Phase], paths: Sequence[Path], keys: Sequence[ModelKey]
 ) -> float:
-    "Train the trainer's models, store each with its info, and return one model's seconds."
+    "Train the trainer's models, store each with its key, and return one model's seconds."
     stack = stacked(trainer.models)
     stack_path = cache_folder("stacks") / f"{digest([path.stem for path in paths])}.safetensors"
-    stack_info = infos[0] | {"seed": [info["seed"] for info in infos]}
     with locked(stack_path):
-        ended = trainer.fit(stack, phases, stack_path, stack_info)
+        stack_key = replace(keys[0], seed=list(keys[0].stack or ()))
+        ended = trainer.fit(stack, phases, stack_path, stack_key)
         unstack(stack, trainer.models)
-        seconds = ended["seconds"] / len(infos)
-        spent = {"done": ended["done"], "epochs": ended["epochs"], "seconds": seconds}
-        for model, path, info in zip(trainer.models, paths, infos, strict=True):
+        each = replace(ended, seconds=ended.seconds / len(keys))
+        for model, path, key in zip(trainer.models, paths, keys, strict=True):
             if cached_entry(path) is None:
-                write_entry(path, prefixed("model", model.state_dict()), info | spent)
+                checkpoint = Checkpoint(key, each, model.state_dict())
+                write_entry(path, checkpoint.tensors, checkpoint.info)
             model.eval()
-    return seconds
+    return each.seconds

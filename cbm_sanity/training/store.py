@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,7 +28,7 @@ from cbm_sanity.common.files import (
 
 # %% auto #0
 __all__ = ['CHECKPOINT_VERSION', 'State', 'Info', 'write_entry', 'DamagedFileError', 'read_entry', 'cached_entry',
-           'cached_features']
+           'cached_features', 'ModelKey', 'Progress', 'Best', 'prefixed', 'section', 'Checkpoint']
 
 # %% ../../nbs/training/store.ipynb #7cde9d75
 CHECKPOINT_VERSION = 1
@@ -93,3 +94,92 @@ def cached_features(key: str, compute: Callable[[], Tensor]) -> Tensor:
         features = compute()
         write_entry(path, {"features": features}, {})
     return features
+
+# %% ../../nbs/training/store.ipynb #54351c68
+@dataclass(frozen=True)
+class ModelKey:
+    "Which model a checkpoint holds."
+
+    architecture: Mapping[str, Any]
+    recipe: Mapping[str, Any]
+    shape: Sequence[int]  # of one input
+    concept_names: Sequence[str]
+    class_names: Sequence[str]
+    seed: int | list[int]  # a stack has a list
+    parent: str | None = None  # the checkpoint whose weights it starts from
+    peers: Sequence[int] | None = None  # the seeds of all the parents
+    stack: Sequence[int] | None = None  # the seeds that train together with it
+
+    @classmethod
+    def of(cls, info: Info) -> ModelKey:
+        return cls(**{part.name: info[part.name] for part in fields(cls) if part.name in info})
+
+    @property
+    def info(self) -> Info:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+# %% ../../nbs/training/store.ipynb #c4f08d60
+@dataclass(frozen=True)
+class Progress:
+    "How far training has come: `done` of all the phases' `epochs`."
+
+    done: int
+    epochs: int
+    seconds: float
+
+    @classmethod
+    def of(cls, info: Info) -> Progress:
+        return cls(info["done"], info["epochs"], info["seconds"])
+
+    @property
+    def is_finished(self) -> bool:
+        return self.done >= self.epochs
+
+
+@dataclass(frozen=True)
+class Best:
+    "The best epoch so far of a phase that may stop early."
+
+    score: float
+    epoch: int
+    weights: State  # none once the phase is over, as they are then the model's
+
+# %% ../../nbs/training/store.ipynb #e344746c
+def prefixed(name: str, state: State) -> State:
+    "The tensors, with `name.` before each of their names."
+    return {f"{name}.{key}": value for key, value in state.items()}
+
+
+def section(state: State, name: str) -> State:
+    "The tensors whose names start with `name.`, without that start."
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    "A model's weights at some epoch. Only an unfinished phase has `adam`."
+
+    key: ModelKey
+    progress: Progress
+    weights: State
+    adam: State = field(default_factory=dict)
+    best: Best | None = None
+
+    @classmethod
+    def of(cls, tensors: State, info: Info) -> Checkpoint:
+        best = None
+        if "best_epoch" in info:
+            best = Best(info["best_score"], info["best_epoch"], section(tensors, "best"))
+        weights, adam = section(tensors, "model"), section(tensors, "adam")
+        return cls(ModelKey.of(info), Progress.of(info), weights, adam, best)
+
+    @property
+    def tensors(self) -> State:
+        best = prefixed("best", self.best.weights) if self.best else {}
+        return prefixed("model", self.weights) | prefixed("adam", self.adam) | best
+
+    @property
+    def info(self) -> Info:
+        best = {"best_score": self.best.score, "best_epoch": self.best.epoch} if self.best else {}
+        return self.key.info | vars(self.progress) | best
