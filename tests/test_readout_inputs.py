@@ -43,7 +43,15 @@ def test_tables_are_matched_by_name_and_index():
     assert_same_truth(readout)
     assert np.array_equal(readout.probs, R.probs) and readout.groups.tolist() == list(range(80))
     assert readout.example_names == tuple(IDS)
-    assert "matched by name" in audit(readout).sentence and len(readout.take(slice(9)).notes) == 1
+    assert readout.accuracy(1, readout.probs[1]) == FITTED.score(R.probs[1], R.labels)
+
+
+def test_a_head_that_takes_another_tables_order_is_refused():
+    backwards = LinearHead(HEAD.weight[:, ::-1], HEAD.bias)
+    with pytest.raises(ValueError, match=r"Head 0 .* far better with red, green"):
+        Readout(SCORES.iloc[:, ::-1], HEAD, concepts=TRUTH, labels=LABELS)
+    with pytest.raises(ValueError, match=r"Head 1 .* far better with large, shiny"):
+        Readout([SCORES, SCORES.iloc[:, ::-1]], [HEAD, backwards], labels=LABELS)
 
 
 def test_a_shuffled_table_keeps_its_numbered_index():
@@ -81,6 +89,7 @@ def test_what_is_masked_is_missing():
     for concepts in (masked, list(masked)):
         readout = Readout(R.probs, concepts=concepts, labels=R.labels)
         np.testing.assert_equal(readout.concepts, np.where(is_missing, np.nan, R.concepts))
+    assert np.array_equal(R.corrected(0, masked), np.where(is_missing, R.probs[0], R.concepts))
     for name in ("labels", "groups"):
         with pytest.raises(ValueError, match="none missing"):
             Readout(R.probs, **{"labels": R.labels, name: np.ma.masked_equal(R.labels, 2)})
@@ -101,8 +110,12 @@ def test_slices_follow_their_rows():
 
 
 def test_probabilities_that_are_called_logits_are_questioned():
-    with pytest.raises(ValueError, match="leave out scale"):
-        replace(R, scale="logit")
+    for probs in (R.probs, R.probs.round(), 100 * R.probs, np.log(R.probs)):
+        with pytest.raises(ValueError, match="leave out scale"):
+            replace(R, probs=probs, scale="logit")
+    assert not replace(R, probs=R.probs - 3, scale="logit").decisions(0).any()
+    colour = replace(R, probs=np.log(R.probs), scale="logit", categorical=[NAMES])
+    assert (colour.decisions(0).sum(axis=1) == 1).all()
     logits = Readout(np.linspace(-1, 1, 80)[:, None], labels=R.labels, scale="logit")
     assert logits.take(slice(40, None)).probs.min() > 0
 

@@ -146,6 +146,12 @@ def test_a_wrapped_head_with_two_inputs(wrap):
     assert_is_the_module(proved(None, heads=wrap(module), context=context), module, context)
 
 
+def test_an_exported_head():
+    module, any_rows = nn.Linear(6, 3), [{0: torch.export.Dim("n")}]
+    exported = torch.export.export(module, (torch.ones(4, 6),), dynamic_shapes=any_rows)
+    assert_is_the_module(proved(None, heads=exported.module()), module)
+
+
 def test_a_head_in_16_bits_reads_only_its_scores_and_can_be_saved(tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 3)).bfloat16()

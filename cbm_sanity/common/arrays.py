@@ -34,7 +34,8 @@ def to_array(values: Any) -> Array:
     if np.ma.is_masked(values):
         missing = np.array(np.nan if values.dtype.kind in "biuf" else None)
         return np.where(values.mask, missing, values.data)
-    if isinstance(values, list | tuple) and values and hasattr(values[0], "__array__"):
+    first = values[0] if isinstance(values, list | tuple) and values else None
+    if hasattr(first, "detach") or np.ma.isMaskedArray(first):
         values = [to_array(value) for value in values]
     return np.asarray(values)
 

@@ -514,7 +514,7 @@ class Readout:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         vars(self).update(checked_fields(arguments))
-        question_scale(self.probs, self.scale)
+        question_scale(self.scaling)
 
     @classmethod
     def from_torch(

@@ -68,7 +68,8 @@ def evaluating(modules: Sequence[Any]) -> Iterator[None]:
     modes = {part: part.training for part in parts if hasattr(part, "training")}  # unless frozen
     try:
         for module in modules:
-            module.eval()
+            with suppress(NotImplementedError):  # an exported module's mode is fixed
+                module.eval()
         with sys.modules["torch"].no_grad():
             yield
     finally:
@@ -134,7 +135,7 @@ def _linear_copy(module: Any) -> LinearHead:
 
 
 def _deep_copy(module: Any) -> TorchHead:
-    return TorchHead(copy.deepcopy(module).eval())
+    return TorchHead(copy.deepcopy(module))
 
 
 def _copy_of_weights(module: Any) -> TorchHead:

@@ -169,18 +169,14 @@ def _with_columns(table: Any, columns: pd.Index | None, name: str) -> Any:
         return table.reindex(columns=columns)
     return table.iloc[:, positions(table.columns, columns, f"columns of {name} and the concepts")]
 
-# %% ../../nbs/readout/frames.ipynb #1f13f8e5
-_REORDERED = (
-    "The scores and the annotations list the concepts in different orders, and were matched by "
-    "name. The heads get them in the scores' order."
-)
-
-
-def _is_reordered(scores: Any, annotations: Any) -> bool:
-    if not (isinstance(scores, pd.DataFrame) and isinstance(annotations, pd.DataFrame)):
-        return False
-    shared = scores.columns.intersection(annotations.columns, sort=False)
-    return list(shared) != [name for name in annotations.columns if name in shared]
+# %% ../../nbs/readout/frames.ipynb #f6d4fccb
+def _other_orders(tables: list[Any], columns: pd.Index | None, head: Any) -> list[Array]:
+    "Where each table's columns stand among the `columns`, if that is another order."
+    if columns is None or not columns.is_unique or hasattr(head, "feature_names_in_"):
+        return []
+    orders = [columns.get_indexer(table.columns) for table in tables if _has_names(table)]
+    usual = list(range(len(columns)))
+    return [order for order in orders if sorted(order) == usual != list(order)]
 
 # %% ../../nbs/readout/frames.ipynb #17888301
 def _for_head(table: Any, rows: pd.Index | None, head: Any) -> Any:
@@ -285,6 +281,10 @@ def matched_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
     fitted = getattr(heads[0], "feature_names_in_", None) if heads else None
     columns = _concept_order(models[0], fields["concepts"], fields["concept_names"], fitted)
 
+    fields["other_orders"] = [
+        _other_orders([own, fields["concepts"]], columns, head)
+        for own, head in zip(models, heads, strict=False)
+    ]
     models = [_with_columns(_in_order(p, rows, "probs"), columns, "probs") for p in models]
     fields["probs"] = models if is_list else models[0]
     for name in _PER_EXAMPLE:
@@ -296,6 +296,4 @@ def matched_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
     fields["predictions"] = _matched_predictions(fields["predictions"], rows, fields["class_names"])
     fields["context"] = _matched_context(fields["context"], rows, heads)
 
-    if heads and fitted is None and _is_reordered(models[0], given["concepts"]):
-        fields["notes"] = [*fields["notes"], _REORDERED]
     return fields | _names_from(fields, rows, columns)

@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..common.arrays import Array, check_ids, read_only, to_array, to_numbers
 from ..common.errors import check_choice, check_names, listing
+from ..common.estimates import Estimate
 from .adapters import as_head
 from .binding import Binding, bind, check_predictions
 from .frames import matched_inputs
@@ -71,15 +72,23 @@ def check_scores(values: Any, scale: str) -> Array:
         raise ValueError(f"probs must be models × examples × concepts, not shape {scores.shape}.")
     return read_only(_in_range(scores, scale))
 
-# %% ../../nbs/readout/inputs.ipynb #33337158
-def question_scale(scores: Array, scale: str) -> None:
-    "Refuse logits that look like probabilities."
-    for model, own in enumerate(scores):
-        if scale == "logit" and own.size >= 30 and own.min() >= 0 and own.max() <= 1:
+# %% ../../nbs/readout/inputs.ipynb #f19f1b7b
+def question_scale(scaling: Scaling) -> None:
+    "Refuse logits that look like something else. A category's may have any sign."
+    if scaling.scale != "logit" or scaling.scores[0].size < 30:
+        return
+    is_alone = np.bincount(scaling.schema.owners)[scaling.schema.owners] == 1
+    for model, own in enumerate(scaling.scores):
+        lows, highs = own.min(axis=0), own.max(axis=0)
+        is_unit = lows.min() >= 0 and highs.max() <= 1
+        is_one_sided = is_alone.any() and (
+            lows[is_alone].min() > 0 or -0.05 < highs[is_alone].max() <= 0
+        )
+        if is_unit or is_one_sided:
             raise ValueError(
-                f"scale is 'logit', but all the scores of model {model} lie in [0, 1], so every "
-                "concept would be present. If they are probabilities, leave out scale. If they "
-                "are neither, pass scale='score'."
+                f"scale is 'logit', but the scores of model {model} never change their sign, so "
+                "each concept would be present always or never. If they are probabilities, leave "
+                "out scale. If they are neither, pass scale='score'."
             )
 
 # %% ../../nbs/readout/inputs.ipynb #4b920489
@@ -263,7 +272,27 @@ def _compare_predictions(given: Mapping[str, Any], heads: list[Any]) -> None:
             raise ValueError(f"predictions must be as labels are. {error}") from None
         check_predictions(binding, model, probs[model], own, given["class_names"])
 
-# %% ../../nbs/readout/inputs.ipynb #5db23ac3
+# %% ../../nbs/readout/inputs.ipynb #8c4731d2
+def _compare_orders(given: Mapping[str, Any], other_orders: list[list[Array]]) -> None:
+    task, labels = TASKS[given["task"]], given["labels"]
+
+    def skill(binding: Binding, scores: Array) -> Estimate:
+        return task.skill(task.predict(binding(scores)), labels)
+
+    for model, orders in enumerate(other_orders):
+        binding, scores = given["_bindings"][model], given["probs"][model]
+        for order in orders:
+            gain = skill(binding, scores[:, order]) - skill(binding, scores)
+            if gain.interval(np.arange(len(labels)))[0] > 0.1:
+                names = [given["concept_names"][k] for k in order]
+                raise ValueError(
+                    f"The tables list the concepts in different orders. Head {model} gets them in "
+                    f"that of the first scores, but is far better with {listing(names, limit=4)}. "
+                    "Put all the tables' columns in the order that the heads take, or pass "
+                    "LinearHeads whose weights are tables with named columns."
+                )
+
+# %% ../../nbs/readout/inputs.ipynb #0f15f006
 def as_sequence(items: Any) -> list[Any]:
     "A list, from `None`, a single item or several. A `Sequential` module is a single one."
     if items is None:
@@ -282,6 +311,7 @@ def checked_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
     fields |= _concept_fields(fields)
     fields |= _example_fields(fields)
     fields |= _head_fields(fields)
+    _compare_orders(fields, fields.pop("other_orders"))
     if fields["predictions"] is not None:
         _compare_predictions(fields, heads)
     del fields["predictions"]

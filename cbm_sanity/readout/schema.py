@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common.arrays import Array, is_half_precision
+from ..common.arrays import Array, is_half_precision, to_numbers
 from ..common.errors import as_list, check_choice, check_groups, listing
 
 # %% auto #0
@@ -69,7 +69,7 @@ class Schema:
 
     def others_absent(self, answers: Array) -> Array:
         "N × K answers, in which a category's known value makes its unanswered ones absent."
-        answers = np.array(answers)
+        answers = to_numbers(answers, "answers").copy()
         for columns in self.categories.values():
             members = answers[:, columns]
             is_known = (members == 1).any(axis=1, keepdims=True)
