@@ -8,7 +8,7 @@ import pytest
 from conftest import command
 
 from cbm_sanity.checks.simulate import simulate
-from cbm_sanity.cli.audit import read_predictions
+from cbm_sanity.readout.from_tables import read_predictions
 
 NAMES = ["has wings", "<script>alert(1)</script>", "c", "d", "e"]
 R = replace(simulate(n=300, k=5, models=2), concept_names=NAMES)

@@ -16,7 +16,7 @@ from cbm_sanity.cli import main as cli
 from cbm_sanity.data import table
 from cbm_sanity.readout.from_tables import read_predictions
 
-pytestmark = pytest.mark.filterwarnings("ignore::cbm_sanity.tables.formats.TableWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::cbm_sanity.tables.TableWarning")
 N, NAMES = 120, ["lid", "foot", "spout"]
 RNG = np.random.default_rng(0)
 C = RNG.integers(0, 2, (N, 3))

@@ -20,7 +20,7 @@ from cbm_sanity.experiments.parameters import _options, read_parameters
 from cbm_sanity.tables.cells import names_like, numbers
 from cbm_sanity.tables.sheets import read_sheet
 
-pytestmark = pytest.mark.filterwarnings("ignore::cbm_sanity.tables.formats.TableWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::cbm_sanity.tables.TableWarning")
 N = 24
 NAN = np.nan
 

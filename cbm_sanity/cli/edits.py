@@ -5,69 +5,146 @@
 # %% auto #0
 __all__ = ['read_edited', 'edits_command']
 
-# %% ../../nbs/cli/edits.ipynb #f47979e1
+# %% ../../nbs/cli/edits.ipynb #db9de52d
 import json
-from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
+import pandas as pd
 import typer
 
 from ..checks.edits import edit_test
-from .flags import check_outputs, named_numbers
+from cbm_sanity.cli.flags import (
+    check_outputs,
+    named_numbers,
+    notes_held_back,
+    refuse_table_flags,
+    table_options,
+    with_table_flags,
+)
+from ..common.arrays import Array
+from ..common.errors import listing
 from ..common.files import write_text
 from ..readout import Readout
-from ..readout.from_tables import read_predictions
-from ..tables.sheets import read_sheet
+from ..readout.from_tables import read_tables
+from ..tables.cells import Column, find_column
+from ..tables.rows import RowMatch, id_candidates, id_like, is_borne_out, originals_of
 
-# %% ../../nbs/cli/edits.ipynb #c75f9e2e
-def _read_whole(scores: Path, truth: Path, options: Mapping[str, Any]) -> Readout:
-    "Rows are paired by their places, so none of the truth's may be left out."
-    readout = read_predictions([scores], truth, **options)
-    if len(readout.labels) < len(read_sheet(truth)):
-        raise ValueError(f"{scores} lacks rows of {truth}. Give every row its scores.")
-    return readout
+# %% ../../nbs/cli/edits.ipynb #47b79f5e
+def _pairings(old: pd.DataFrame, new: pd.DataFrame, given: str | None) -> dict[str, RowMatch]:
+    "The different ways to pair the rows of two truths, by the column that gives each."
+    found: dict[str, RowMatch] = {}
+    if given != "none":
+        columns = id_like(new) if given is None else [Column(new, find_column(new, given))]
+        for own, theirs in product(id_candidates(old, None), columns):
+            places = originals_of(own, theirs)
+            if (places >= 0).mean() > 0.5:
+                found.setdefault(theirs.name, RowMatch(places, own, theirs))
+    if certain := {name: match for name, match in found.items() if match.is_certain}:
+        found = certain
+    elif given in (None, "none") and len(old) == len(new):
+        found["none"] = RowMatch(np.arange(len(new)))
+    distinct = {match.places.tobytes(): name for name, match in reversed(found.items())}
+    return {name: found[name] for name in distinct.values()}
 
 
-def _read(files: list[Path], truths: list[Path], columns: Mapping[str, Any]) -> list[Readout]:
-    given = {name: value for name, value in columns.items() if value is not None}
-    if len(truths) == 2:
-        tables = zip(files, truths, strict=True)
-        return [_read_whole(scores, truth, given) for scores, truth in tables]
-    if truths or given or any(path.suffix.lower() != ".npz" for path in files):
+def _fits(before: Readout, after: Readout, places: Array) -> bool:
+    old, new = (np.hstack([side.probs[0], side.concepts]) for side in (before, after))
+    return is_borne_out(new[places >= 0], old[places[places >= 0]])
+
+# %% ../../nbs/cli/edits.ipynb #41601d68
+def _paired(
+    before: Readout, after: Readout, old: pd.DataFrame, new: pd.DataFrame, given: str | None
+) -> tuple[Readout, Readout]:
+    "The readouts with a row for each pair. `old` and `new` are their rows of the truths."
+    found = _pairings(old, new, given)
+    if given is None and (len(found) > 1 or not any(match.is_certain for match in found.values())):
+        found = {name: match for name, match in found.items() if _fits(before, after, match.places)}
+    if len(found) != 1:
         raise ValueError(
-            "Give either two readout files (.npz), or two tables and --truth twice: before, then "
-            "after. --label-column and --id-column go with the tables."
+            f"It is unclear which of the {len(old):,} originals each of the {len(new):,} edits "
+            "belongs to. Pass --original-column NAME for the column of the second truth that holds "
+            "the original's id, or --original-column none if both have a row for each edit, in the "
+            "same order."
         )
-    return [Readout.load(path) for path in files]
+    [(name, match)] = found.items()
+    is_paired = match.places >= 0
+    notes = [f"Edits are paired with their originals by {'order' if name == 'none' else name}."]
+    if not is_paired.all():
+        notes.append(f"{(~is_paired).sum():,} edits have no original, and are left out.")
+    before = replace(before, notes=[*notes, *before.notes])
+    return before.take(match.places[is_paired]), after.take(is_paired)
 
-# %% ../../nbs/cli/edits.ipynb #70e73076
+# %% ../../nbs/cli/edits.ipynb #f07746ef
+def _read_tables(
+    files: list[Path], truths: list[Path], given: str | None, flags: dict[str, Any]
+) -> tuple[Readout, Readout]:
+    options, labels = table_options(flags | {"labels": None}), flags["labels"] or [None, None]
+    if len(truths) != 2 or len(labels) != 2:
+        raise ValueError("With tables, give --truth, and any --labels, twice: before, then after.")
+    with notes_held_back():
+        (before, old), (after, new) = (
+            read_tables([file], truth, replace(options, labels=own), fewest_classes=1)
+            for file, truth, own in zip(files, truths, labels, strict=True)
+        )
+    if differing := set(before.concept_names) ^ set(after.concept_names):
+        raise ValueError(
+            f"Only one side has {listing(sorted(differing))}. Give both the same concepts."
+        )
+    order = [after.concept_names.index(name) for name in before.concept_names]
+    shared = {
+        name: getattr(before, name)
+        for name in ("concept_names", "exclusive", "categorical", "graded")
+    }
+    after = replace(
+        after, probs=after.probs[:, :, order], concepts=after.concepts[:, order], **shared
+    )
+    return _paired(before, after, old, new, given)
+
+# %% ../../nbs/cli/edits.ipynb #abd59010
 def read_edited(paths: list[Path]) -> Readout | tuple[Readout, Readout] | None:
-    "The audit's `edited`, from the files that follow --edited."
+    "The readout after the edits, or the pair before and after them, from one file or two."
     if len(paths) > 2:
         raise ValueError("Give --edited once (after), or twice (before, then after).")
     readouts = [Readout.load(path) for path in paths]
-    if len(readouts) == 2:
-        return readouts[0], readouts[1]
-    return readouts[0] if readouts else None
+    if len(readouts) < 2:
+        return readouts[0] if readouts else None
+    before, after = readouts
+    if before.example_names and after.example_names:
+        old, new = (pd.DataFrame({"id": side.example_names}) for side in readouts)
+        match = _pairings(old, new, "id").get("id")
+        if match and match.is_certain and (match.places >= 0).all():
+            before = before.take(match.places)
+    return before, after
 
-# %% ../../nbs/cli/edits.ipynb #f062b2ba
+# %% ../../nbs/cli/edits.ipynb #1e0b900d
+@with_table_flags
 def edits_command(
     before: Annotated[Path, typer.Argument(help="A readout file, or a table of scores.")],
-    after: Annotated[Path, typer.Argument(help="The same, for each row's edit.")],
+    after: Annotated[Path, typer.Argument(help="The same, after the edits.")],
     truth: Annotated[
         list[Path] | None, typer.Option(help="For tables: before, then after.")
     ] = None,
-    label_column: Annotated[str | None, typer.Option(help="In the truth. Default: label.")] = None,
-    id_column: Annotated[str | None, typer.Option(help="Matches scores to their truth.")] = None,
+    labels: Annotated[list[Path] | None, typer.Option(help="If the truths lack them.")] = None,
+    original_column: Annotated[
+        str | None, typer.Option(help="Names each edit's original; none for their order.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
     threshold: Annotated[list[str] | None, typer.Option(help="NAME=NUMBER; repeatable.")] = None,
+    **flags: Any,
 ) -> None:
     "Test whether concepts follow edits. The exit status is 1 for a failure, 2 for bad input."
-    limits, truths = named_numbers(threshold or []), truth or []
-    check_outputs([output] if output else [], [before, after, *truths])
-    columns = {"label_column": label_column, "id_column": id_column}
-    result = edit_test(*_read([before, after], truths, columns), thresholds=limits)
+    limits, files = named_numbers(threshold or []), [before, after]
+    check_outputs([output] if output else [], [*files, *(truth or []), *(labels or [])])
+    if truth or any(path.suffix.lower() != ".npz" for path in files):
+        pair: Any = _read_tables(files, truth or [], original_column, flags | {"labels": labels})
+    else:
+        refuse_table_flags(flags | {"labels": labels, "original_column": original_column})
+        pair = read_edited(files)
+    result = edit_test(*pair, thresholds=limits)
     if output:
         write_text(output, json.dumps(result.to_dict(), indent=2) + "\n")
     typer.echo(f"{result!r}\n\nStatus: {result.status}. {result.check.advice}".strip())

@@ -12,8 +12,8 @@ import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
 # %% auto #0
-__all__ = ['Array', 'present', 'to_array', 'is_half_precision', 'to_numbers', 'read_only', 'check_annotations', 'check_labels',
-           'check_ids', 'distinct_rows', 'mean_filled']
+__all__ = ['Array', 'present', 'to_array', 'is_half_precision', 'to_numbers', 'read_only', 'check_annotations', 'are_codes',
+           'check_labels', 'check_ids', 'distinct_rows', 'mean_filled']
 
 # %% ../../nbs/common/arrays.ipynb #999bc1cf
 Array: TypeAlias = NDArray[Any]
@@ -90,6 +90,13 @@ def _are_class_numbers(array: Array) -> bool:
         return False
     are_whole = array.dtype.kind != "f" or (array == np.round(array)).all()
     return bool(are_whole and (array >= 0).all())
+
+
+def are_codes(labels: Array) -> bool:
+    "Whether labels such as 10,500 and 20,000 name their classes, and do not count through them."
+    return _are_class_numbers(labels) and labels.max(initial=0) >= max(
+        1000, 10 * len(np.unique(labels))
+    )
 
 
 def check_labels(labels: Any) -> Array:

@@ -71,6 +71,9 @@ class ConceptDataset(DatasetFields):
     example_concepts
         If `concepts` holds each class's values: the examples' own annotations (N × K, NaN where
         there are none). Only the audit reads them.
+    slices
+        Anything else that is known of each example, such as a finer diagnosis or a hospital: a
+        mapping from names to N values. It is passed on to the readout, and not used in training.
     editor
         A function from a row number to that example's `Edit` objects, which gives the same ones
         every time. None means that the data has no edits.
@@ -133,6 +136,7 @@ class ConceptDataset(DatasetFields):
             taken["inputs"] = self.inputs.take(positions)
         else:
             taken["inputs"] = self.inputs[positions]
+        taken["slices"] = {name: values[positions] for name, values in self.slices.items()}
         if self.editor is not None:
             taken["editor"] = self.editor.take(positions)
         return replace(self, **taken)

@@ -15,7 +15,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from ..common.arrays import Array, check_annotations, check_ids, check_labels, read_only
+from cbm_sanity.common.arrays import (
+    Array,
+    are_codes,
+    check_annotations,
+    check_ids,
+    check_labels,
+    read_only,
+)
 from ..common.errors import check_choice, check_count, check_groups, check_names
 from .pictures import Pictures
 
@@ -45,6 +52,7 @@ class DatasetFields:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # training options
     groups: Any = None  # an id that related rows share
     example_concepts: Array | None = None  # beside concepts that are the class's
+    slices: Mapping[str, Any] = field(default_factory=dict)  # anything else known of each row
     editor: Any = None  # gives a row's edits
 
     def __post_init__(self) -> None:
@@ -204,10 +212,11 @@ def _checked_rows(given: DatasetFields) -> dict[str, Any]:
     for name, check in _OPTIONAL_FIELDS.items():
         if getattr(given, name) is not None:
             rows[name] = check(getattr(given, name))
-    lengths = {name: len(values) for name, values in rows.items()}
+    slices = {str(name): read_only(np.asarray(each)) for name, each in given.slices.items()}
+    lengths = {name: len(values) for name, values in (slices | rows).items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The lengths differ: {lengths}. Give one entry per example in each.")
-    return rows
+    return rows | {"slices": slices}
 
 # %% ../../nbs/data/fields.ipynb #efcf4d9c
 def _checked_fields(given: DatasetFields) -> dict[str, Any]:
@@ -217,6 +226,11 @@ def _checked_fields(given: DatasetFields) -> dict[str, Any]:
     largest_label = rows["labels"].max(initial=0)
     n_classes = len(given.class_names) or int(largest_label) + 1
     check_count("The largest label", largest_label, 0, n_classes - 1)
+    if not len(given.class_names) and are_codes(rows["labels"]):
+        raise ValueError(
+            f"The labels go up to {largest_label:,}, and most of those classes have no example. "
+            "Number the classes from 0, and give their codes as class_names."
+        )
     for name in np.unique(rows["split"]):
         check_choice("split", str(name), [*SPLITS, ""])
     if isinstance(rows["inputs"], Pictures):

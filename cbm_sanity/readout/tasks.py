@@ -14,6 +14,7 @@ from scipy.special import expit, log_expit, logit, softmax
 
 from cbm_sanity.common.arrays import (
     Array,
+    are_codes,
     check_labels,
     distinct_rows,
     is_half_precision,
@@ -198,6 +199,8 @@ def number_classes(labels: Any, heads: Sequence[Any], names: Any) -> tuple[Array
             values = to_numbers(values, "labels, unless all are names,")
         if fitted and not isinstance(fitted[0], str):
             classes = fitted
+        elif not heads and names is None and are_codes(values):
+            classes = np.unique(values).astype(int).tolist()
     if classes and values.ndim == 1:
         values = _places_among(classes, values)
     if names is None:

@@ -333,6 +333,7 @@ class Ensemble:
             model_names=[f"seed {seed}" for seed in self.seeds],
             exclusive=data.exclusive,
             groups=None if data.groups is None else data.groups[rows],
+            slices={name: values[rows] for name, values in data.slices.items()},
             example_concepts=None if data.example_concepts is None else data.example_concepts[rows],
             notes=data.notes,
         )

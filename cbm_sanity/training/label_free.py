@@ -194,6 +194,7 @@ class LabelFree:
             model_names=[f"seed {seed}" for seed in self.seeds],
             exclusive=exclusive,
             groups=None if truth.groups is None else truth.groups[rows],
+            slices={name: values[rows] for name, values in truth.slices.items()},
             example_concepts=None if per_example is None else self._described(per_example[rows]),
             notes=truth.notes,
         )
