@@ -1,13 +1,16 @@
 """Tables of predictions, read against the truth."""
 
+import inspect
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import typer
 from safetensors.numpy import save_file
-from scipy.special import logit
+from scipy.special import logit, softmax
 from typer.testing import CliRunner
 
 from cbm_sanity import Readout
@@ -100,9 +103,14 @@ def test_the_options_that_settle_them(read):
     assert read(PRED, TRUTH.assign(lid=Y), scale="score").graded == ("lid",)
 
 
-def test_a_guessed_label_among_the_predictions(read):
-    readout = read(PRED.assign(label=np.where(np.arange(N) % 10, Y, 0)))
-    assert is_right(readout) and says(readout, "the model's guess")
+@pytest.mark.parametrize("name", ["label", "y_pred"])
+def test_a_label_among_the_predictions_is_evidence_for_the_order(read, name):
+    guesses = {name: np.where(np.arange(N) % 10, Y, 0)}
+    assert is_right(read(PRED.assign(**guesses)))
+    at_chance = pd.DataFrame(P[ORDER], columns=NAMES)
+    assert (read(at_chance.assign(**guesses)).probs[0] == P[ORDER]).all()
+    with pytest.raises(ValueError, match=r'at chance.*id_column="none"'):
+        read(at_chance)
 
 
 def test_the_truth_may_be_the_training_table(read, tmp_path):
@@ -122,7 +130,7 @@ def test_categories_that_do_not_occur_or_look_missing(read):
     truth = TRUTH.assign(glaze=np.where(C[:, 0], "matt", "gloss"))
     pred = PRED.assign(**{"glaze::matt": P[:, 0], "glaze::gloss": 1 - P[:, 0], "glaze::raw": 0.01})
     readout = read(pred, truth)
-    assert not readout.concepts[:, readout.concept_names.index("glaze::raw")].any()
+    assert not readout.concepts[:, readout.concept_names.index("glaze=raw")].any()
     with pytest.raises(ValueError, match="Name them alike"):
         read(pred.drop(columns="glaze::matt"), truth)
     truth.loc[:5, "glaze"] = "unknown"
@@ -194,7 +202,7 @@ def test_heads_and_the_order_of_classes(read, tmp_path):
         readout = read(PRED, TRUTH.assign(label=labels), heads=[path])
         assert readout.accuracy(0, P) == 1 and says(readout, "taken as the classes")
     assert read(PRED[Y != 1], TRUTH[Y != 1], heads=[path]).accuracy(0, P[Y != 1]) == 1
-    with pytest.raises(ValueError, match="Save class_names"):
+    with pytest.raises(ValueError, match="class_names="):
         read(PRED, TRUTH.assign(label=np.array([*"abcc"])[Y]), heads=[path])
     with pytest.raises(ValueError, match="2 heads for 1 models"):
         read(heads=[path, path])
@@ -273,3 +281,222 @@ def test_running_out_of_memory_exits_2(run, monkeypatch, capsys):
     with pytest.raises(SystemExit) as stop:
         cli.main()
     assert stop.value.code == 2 and "out of memory" in capsys.readouterr().err
+
+
+CLASSES = np.array(["bowl", "Jar", "jug", "pot"])
+WORDS = TRUTH.assign(label=CLASSES[Y])
+OUTPUTS = P @ W.T + B
+
+
+@pytest.mark.parametrize("pattern", ["p_{}", "{}_prob", "P({})", "concept.{}", "pred_prob_{}"])
+def test_scores_with_a_prefix_or_a_suffix_beside_those_of_the_classes(read, pattern):
+    pred = PRED.join(pd.DataFrame(softmax(OUTPUTS, axis=1), columns=CLASSES))
+    readout = read(pred.rename(columns=pattern.format), WORDS)
+    assert readout.concept_names == tuple(NAMES) and (readout.probs[0] == P).all()
+
+
+def test_names_in_the_truth_and_copies_of_it_among_the_scores(read):
+    has = TRUTH.rename(columns={name: f"has_{name}" for name in NAMES})
+    assert is_right(read(PRED.add_prefix("p_"), has))
+    for copies in (TRUTH[NAMES], TRUTH[NAMES].add_prefix("true_")):
+        both = PRED.add_prefix("p_").join(copies)
+        with pytest.raises(ValueError, match=r"name the same concepts.*score_columns"):
+            read(both)
+        assert is_right(read(both, score_columns="p_*"))
+    assert is_right(read(PRED.join((PRED / 9).add_suffix("_std"))))
+
+
+@pytest.mark.parametrize("prefix", ["", "parts=", "p_"])
+def test_findings_in_the_truth(read, prefix):
+    parts = ["&".join(np.array(NAMES)[row > 0]) or "no" for row in C]
+    readout = read(PRED.add_prefix(prefix), TRUTH[["label"]].assign(parts=parts))
+    assert readout.concept_names == ("parts=foot", "parts=lid", "parts=spout")
+    assert ((readout.probs[0] > 0.5) == readout.concepts).all() and not readout.exclusive
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"allow_unmatched": True}, {"concept_columns": "lid,foot,spout"}]
+)
+def test_no_option_goes_on_when_no_concept_matches(read, options):
+    other = PRED.set_axis(["top", "base", "nose"], axis=1)
+    with pytest.raises(ValueError, match=r'match no concept.*concept_columns="none"'):
+        read(other, **options)
+    assert np.isnan(read(other, concept_columns="none").concepts).all()
+
+
+BY_CLASS = np.argsort(Y, kind="stable")
+SHUFFLED_IN_CLASS = ORDER[np.argsort(Y[ORDER], kind="stable")]
+HALF_SHUFFLED = np.r_[: N // 2, ORDER[ORDER >= N // 2]]
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs"),
+    [
+        (ORDER, np.arange(N)),
+        (np.roll(np.arange(N), 1), np.arange(N)),
+        (np.argsort(np.arange(N).astype(str)), np.arange(N)),
+        (HALF_SHUFFLED, np.arange(N)),
+        (SHUFFLED_IN_CLASS, BY_CLASS),
+    ],
+)
+def test_a_match_by_order_needs_evidence(read, own, theirs):
+    assert is_right(read(PRED.iloc[theirs], TRUTH.iloc[theirs]), theirs)
+    with pytest.raises(ValueError, match=r'different orders.*id_column="none"'):
+        read(PRED.iloc[own], TRUTH.iloc[theirs])
+
+
+def test_a_match_by_row_numbers_or_without_annotations_needs_evidence(read):
+    assert is_right(read(PRED, TRUTH.iloc[ORDER], index=True), ORDER)
+    fresh = PRED.iloc[ORDER].reset_index(drop=True)
+    with pytest.raises(ValueError, match=r'id_column="none".*id_column="\(row names\)"'):
+        read(fresh, TRUTH.iloc[ORDER], index=True)
+    assert is_right(read(fresh, TRUTH.iloc[ORDER], index=True, id_column="none"), ORDER)
+    assert (
+        read(fresh, TRUTH.iloc[ORDER], index=True, id_column="(row names)").labels == Y[ORDER]
+    ).all()
+    with pytest.raises(ValueError, match="different orders"):
+        read(fresh, TRUTH[["label"]])
+
+
+@pytest.mark.parametrize("names", [range(3), ["V1", "V2", "V3"]])
+def test_columns_without_names_need_evidence(read, names):
+    assert is_right(read(pd.DataFrame(P, columns=names)))
+    swapped = pd.DataFrame(P[:, [1, 2, 0]], columns=names)
+    with pytest.raises(ValueError, match="but in this one: foot, spout, lid"):
+        read(swapped)
+    readout = read(swapped, concept_columns="foot,spout,lid")
+    assert ((readout.probs[0] > 0.5) == readout.concepts).all()
+
+
+def test_files_without_a_header_and_folds(tmp_path):
+    np.save(tmp_path / "p.npy", P)
+    TRUTH.assign(file=IDS)[["file", "label", *NAMES]].to_csv(
+        tmp_path / "t.txt", sep=" ", header=False, index=False
+    )
+    options = {"label_column": "1", "concept_columns": "2,3,4"}
+    assert is_right(read_predictions([tmp_path / "p.npy"], tmp_path / "t.txt", **options))
+    TRUTH.assign(id=IDS).to_csv(tmp_path / "t.csv")
+    for fold in range(5):
+        PRED.assign(id=IDS)[fold::5].to_csv(tmp_path / f"fold{fold}.csv", index=False)
+    with pytest.raises(ValueError, match=r"folds of a cross-validation.*Join the folds"):
+        read_predictions(sorted(tmp_path.glob("fold*")), tmp_path / "t.csv")
+
+
+def test_a_head_in_bfloat16_or_under_any_names(read, tmp_path):
+    halves = {"fc.weight": W, "fc.bias": B}
+    save_file(
+        {k: (v.astype("f4").view("u4") >> 16).astype("u2") for k, v in halves.items()},
+        path := tmp_path / "h.safetensors",
+    )
+    raw = path.read_bytes()
+    size = int.from_bytes(raw[:8], "little")
+    header = raw[8 : 8 + size].replace(b"U16", b"BF16")
+    path.write_bytes(len(header).to_bytes(8, "little") + header + raw[8 + size :])
+    np.savez(tmp_path / "h.npz", W_g=W, b_g=B)
+    for file in (path, tmp_path / "h.npz"):
+        np.testing.assert_allclose(read(heads=[file]).logits(0, P), OUTPUTS, atol=1e-6)
+
+
+def test_a_heads_classes_are_sorted_as_by_scikit_learn_and_checked(read, tmp_path):
+    order, path = np.argsort(CLASSES), tmp_path / "h.npz"
+    np.savez(path, weight=W[order], bias=B[order])
+    assert read(PRED, WORDS, heads=[path]).accuracy(0, P) == 1
+    np.savez(path, weight=W, bias=B)
+    with pytest.raises(ValueError, match='class_names="bowl,Jar,jug,pot"'):
+        read(PRED, WORDS, heads=[path])
+    assert read(PRED, WORDS, heads=[path], class_names="bowl,Jar,jug,pot").accuracy(0, P) == 1
+    assert read(PRED.assign(pred=CLASSES[Y]), WORDS, heads=[path]).accuracy(0, P) == 1
+
+
+def test_a_head_must_give_the_files_own_predictions(read, tmp_path):
+    np.savez(path := tmp_path / "h.npz", weight=W, bias=B)
+    other = PRED.assign(predicted_label=np.where(C[:, 2], Y, 0))
+    with pytest.raises(ValueError, match='prediction_column="none"'):
+        read(other, heads=[path])
+    assert is_right(read(other, heads=[path], prediction_column="none"))
+
+
+def test_probabilities_are_no_logits(read):
+    with pytest.raises(ValueError, match='scale="probability"'):
+        read(scale="logit")
+
+
+def test_slices_and_merged_classes(read):
+    truth = WORDS.assign(site=np.resize(["a", "b", ""], N), age=np.arange(N) / 3)
+    readout = read(PRED, truth, merge="j*->vessel", drop="pot", slice_columns="site,age")
+    kept = truth[Y != 3]
+    assert readout.class_names == ("bowl", "vessel") and (readout.probs[0] == P[Y != 3]).all()
+    assert readout.slices["label"].tolist() == kept["label"].tolist()
+    assert readout.slices["age"].tolist() == kept["age"].tolist()
+    assert readout.slices["site"].tolist() == [site or None for site in kept["site"]]
+
+
+def test_the_commands_take_the_options_of_a_table():
+    own = {
+        "data_dir",
+        "input_columns",
+        "image_dir",
+        "pixel_range",
+        "split_column",
+        "splits",
+        "seed",
+    }
+    shared = set(inspect.signature(table).parameters) - own
+    for name in ("audit", "edits"):
+        assert shared <= {
+            flag.name for flag in typer.main.get_command(cli.app).commands[name].params
+        }
+
+
+def test_the_flags_for_a_workbook_and_slices(run):
+    with pd.ExcelWriter("t.xlsx") as book:
+        TRUTH[:9].to_excel(book, sheet_name="draft")
+        TRUTH.assign(id=IDS, site=C[:, 0]).to_excel(book, sheet_name="final")
+    with pytest.raises(ValueError, match="--sheet draft"):
+        run("--predictions p.csv --truth t.xlsx")
+    _, found, _ = run("--predictions p.csv --truth t.xlsx --sheet final --slice-columns site")
+    assert "its sheet final" in " ".join(found["notes"])
+    assert "left out of the truth" not in " ".join(found["notes"])
+
+
+EDITED = C ^ np.eye(3, dtype=int)[np.arange(N) % 2]
+
+
+@pytest.fixture
+def edits(run):
+    "The edits command, for the files of `run` and an honest model on these rows of `EDITED`."
+
+    def edits(rows, *flags, **columns):
+        after = pd.DataFrame(EDITED, columns=NAMES).assign(**columns).iloc[rows]
+        after.assign(label=0).iloc[:, ::-1].to_csv("t2.csv", index=False)
+        after.assign(**(0.1 + 0.8 * after[NAMES])).to_csv("p2.csv", index=False)
+        words = ["p.csv", "p2.csv", "--truth", "t.csv", "--truth", "t2.csv", "--json", "e.json"]
+        done = CliRunner().invoke(cli.app, ["edits", *words, *flags])
+        if not isinstance(done.exception, SystemExit | None):
+            raise done.exception
+        found = json.loads(Path("e.json").read_text())["concepts"]
+        return {row["concept"]: row["edits"] for row in found if row["edits"]}
+
+    return edits
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"id": IDS},
+        {"id": np.char.add(IDS, "_edit")},
+        {"id": [f"edits/cf-{name}.png" for name in IDS]},
+        {"id": [f"e{n}" for n in range(N)], "source_id": IDS},
+    ],
+)
+def test_edits_are_paired_by_their_ids(edits, columns):
+    assert edits(ORDER, **columns) == {"lid": 60, "foot": 60}
+    assert edits(np.arange(0, N, 2), **columns) == {"lid": 60}
+
+
+def test_edits_without_ids_need_evidence(edits):
+    others = [f"e{n}" for n in range(N)]
+    assert edits(np.arange(N), id=others) == {"lid": 60, "foot": 60}
+    with pytest.raises(ValueError, match="--original-column none"):
+        edits(ORDER, id=others)
+    assert sum(edits(ORDER, "--original-column", "none", id=others).values()) > N

@@ -74,7 +74,7 @@ def test_workbooks(tmp_path):
         ("banana,test", ",test", r"row 5, column 'label'.*missing label"),
         (",val", ",later", "row 4.*not a split"),
         ("length", "weight", "more than one column called weight"),
-        ("7.25,", "7.25,1,", "row 2: column 7 has a value but no name"),
+        ("7.25,", "7.25,1,", "row 2: 'train' is in a column that has no name"),
     ],
 )
 def test_faults_are_named(tmp_path, old, new, message):

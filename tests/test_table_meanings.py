@@ -88,6 +88,7 @@ def test_codes_of_yes_and_no(load, cells, options, expected):
         ({"lid": ["good", "bad", "no majority"]}, 'missing="no majority"'),
         ({"lid": ["1", "2", "3", "99"]}, "'99' is a doubtful code"),
         ({"label": ["EU", "NA"]}, 'keep="NA"'),
+        ({"label": [-1, 0, 1]}, 'may mean that the row has no label.*missing="-1"'),
         ({"label": ["1", "2", "no majority"]}, "looks like a missing label"),
     ],
 )
@@ -110,8 +111,11 @@ def test_unknown_can_be_an_answer_and_no_majority_none(load):
 def test_classes_may_be_called_na_or_differ_in_case(load):
     assert load(frame(label=["EU", "NA"]), keep="label:NA").class_names == ("EU", "NA")
     cases = frame(label=["A", "a", "B"])
-    with pytest.warns(UserWarning, match="A and a are read as one value"):
-        assert len(load(cases).class_names) == 2
+    with pytest.raises(ValueError, match='keep="A,a"; if not, merge="label:a->A"'):
+        load(cases)
+    assert load(cases, merge="label:a->A").class_names == ("A", "B")
+    with pytest.warns(UserWarning, match="Cup and cup are read as one value"):
+        assert len(load(frame(label=["Cup", "cup", "jug"])).class_names) == 2
     assert load(cases, keep="A,a").class_names == ("A", "a", "B")
 
 
@@ -122,7 +126,7 @@ def test_classes_may_be_called_na_or_differ_in_case(load):
         ({"lid": ["1", "NA"]}, {}, 'never absent.*absent="lid:na"'),
         ({"lid": ["red", "blue", "unknown"]}, {}, "'unknown' is read as missing"),
         ({}, {"missing": "-7"}, "has no effect"),
-        ({"size": [-9, *np.arange(7) / 3]}, {"missing": -9}, "-9 stays a number in size"),
+        ({"size": [-1, -2.5, *np.arange(6) / 3]}, {"missing": -1}, "-1 stays a number in size"),
         ({"annotator": ["ann", "bob"]}, {}, "Neither inputs nor concepts.*annotator"),
     ],
 )
@@ -234,8 +238,12 @@ def test_groups_stay_whole(load):
         assert data.groups.tolist() == items and set(data.split) == {"train", "val", "test"}
         assert (data.split[::2] == data.split[1::2]).all()
     assert load(rows, group_column="none").groups is None
+    cut = rows.assign(split=["train", "test"] * 12)
+    with pytest.raises(ValueError, match=r'cuts through 12 groups.*split_column="none"'):
+        load(cut)
+    assert (load(cut, split_column="none").split == found.split).all()
     with pytest.warns(UserWarning, match="cuts through 12 groups"):
-        load(rows.assign(split=["train", "test"] * 12))
+        assert (load(cut, group_column="item_id").split[1::2] == "test").all()
     with pytest.raises(ValueError, match="too few to split"):
         load(frame(pot=["a", "b"]), group_column="pot")
 

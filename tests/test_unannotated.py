@@ -6,6 +6,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from conftest import FIXTURES
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -178,3 +179,35 @@ def test_a_sheet_is_never_overwritten_or_read_into_other_examples(truth, bare, t
     bare.save(tmp_path / "bare.npz")
     again = read_annotation_sheet(Readout.load(tmp_path / "bare.npz"), tmp_path / "sheet.csv")
     assert (~np.isnan(again.concepts)).sum() == 400
+
+
+def pots():
+    "The readout that the sheets in format 1 were written for, and its annotations."
+    rows = np.arange(40)
+    truth = np.column_stack([rows % 2, rows % 3 == 0, rows % 3 != 0, rows % 5]).astype(float)
+    return truth, Readout(
+        truth,
+        labels=rows % 2,
+        scale="score",
+        concept_names=["lid", "shape=tall", "shape=wide", "größe"],
+        categorical=[["shape=tall", "shape=wide"]],
+        graded=["größe"],
+        example_names=[f"pot {n}" for n in rows],
+    )
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_sheet_format_1(suffix):
+    truth, readout = pots()
+    found = read_annotation_sheet(readout, FIXTURES / f"sheet_v1.{suffix}").concepts
+    is_asked = ~np.isnan(found[:, 0])
+    assert is_asked.sum() == 20 and (found[is_asked] == truth[is_asked]).all()
+
+
+@pytest.mark.parametrize("remark", [",hard to see", ",,blurred, I think", "\nDone up to here"])
+def test_a_remark_changes_no_answer(bare, truth, tmp_path, remark):
+    filled(truth, path := tmp_path / "sheet.csv")
+    clean, lines = read_annotation_sheet(bare, path).concepts, path.read_text().splitlines()
+    lines[-1 if "\n" in remark else 3] += remark
+    path.write_text("\n".join(lines))
+    np.testing.assert_array_equal(read_annotation_sheet(bare, path).concepts, clean)

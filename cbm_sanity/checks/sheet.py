@@ -22,8 +22,9 @@ from ..common.display import progress, spreadsheet_text
 from ..common.errors import check_choice, check_count, listing
 from ..common.files import PathLike, atomic, digest, user_path
 from ..readout import Readout
+from ..tables import TableOptions
 from ..tables.cells import binary, canonical, find_column, numbers, refuse_cell
-from ..tables.sheets import read_sheet
+from ..tables.sheets import check_sheet_is_read, read_sheet
 
 # %% auto #0
 __all__ = ['LIKELY', 'ENOUGH_EXCEPTIONS', 'Item', 'items_of', 'influences', 'prospects', 'choose_items', 'systematic_sample',
@@ -278,7 +279,15 @@ def _answers(table: pd.DataFrame, column: str, item: Item) -> Array:
     return np.where(np.isnan(picks), np.nan, picks == np.arange(len(item.columns)))
 
 # %% ../../nbs/checks/sheet.ipynb #13c69ef2
-def read_annotation_sheet(readout: Readout, path: PathLike, *, into: str = "concepts") -> Readout:
+def read_annotation_sheet(
+    readout: Readout,
+    path: PathLike,
+    *,
+    into: str = "concepts",
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+) -> Readout:
     """Add the answers of a sheet that `annotation_sheet` wrote to a readout's annotations.
 
     Parameters
@@ -290,6 +299,12 @@ def read_annotation_sheet(readout: Readout, path: PathLike, *, into: str = "conc
         another, or an annotation that the readout has, is refused.
     into
         Where the answers go: `concepts`, or `example_concepts` beside class-level annotations.
+    sheet
+        The workbook's sheet. None is enough if only one has the columns `id` and `answer`.
+    encoding
+        The encoding of a file that is not UTF-8, such as `"cp1251"`. None takes Windows-1252.
+    decimal
+        The decimal mark, `"."` or `","`. It is needed only where `1.234` could be either.
 
     Returns
     -------
@@ -309,7 +324,10 @@ def read_annotation_sheet(readout: Readout, path: PathLike, *, into: str = "conc
     '60 answers come from a sheet of 90 questions.'
     """
     check_choice("value of into", into, ("concepts", "example_concepts"))
-    table, known = read_sheet(user_path(path)), getattr(readout, into)
+    options = TableOptions(sheet=sheet, encoding=encoding, decimal=decimal)
+    table = read_sheet(user_path(path), options, needs=["id", "answer"])
+    check_sheet_is_read([table], options)
+    known = getattr(readout, into)
     column, places = find_column(table, "answer"), _places(table, readout)
     truth = np.full(readout.concepts.shape, np.nan) if known is None else known.copy()
     items = {item.columns[0]: item for item in items_of(readout)}

@@ -190,12 +190,13 @@ def _answer_columns(
 ) -> tuple[list[str], list[str]]:
     "The columns of the predicted label, and those that may copy the true one."
     labels = {"label", "labels", "class", "target", "y", name_key(truth.label)}
-    words = ("pred", "predicted", "prediction", "hat")
-    usual = {*words, *(f"{a}_{b}" for a in words for b in labels)}
+    words = ("pred", "predicted", "prediction")
+    usual = {*words, "y_hat", "yhat", *(f"{a}_{b}" for a in words for b in labels)}
     usual |= {f"{b}_{a}" for a in words for b in labels}
     copied = labels | {f"true_{name}" for name in labels} | {f"{name}_true" for name in labels}
     taken = set(map(name_key, truth.known))
-    keys = {name: name_key(name) for name in table.columns if name_key(name) not in taken}
+    keys = {name: name_key(name) for name in table.columns if not name.isdecimal()}
+    keys = {name: key for name, key in keys.items() if key not in taken}
     guesses = [name for name, key in keys.items() if key in usual]
     if given not in (None, "none"):
         guesses = [find_column(table, given)]
@@ -219,7 +220,8 @@ def _score_columns(
 ) -> dict[str, Column]:
     if given is not None:
         return {name: Column(table, name) for name in find_columns(table, given)}
-    taken = {name for names in names_like(reserved, table.columns).values() for name in names}
+    named = [name for name in reserved if not name.isdecimal()]  # a number is no column's name
+    taken = {name for names in names_like(named, table.columns).values() for name in names}
     columns = {name: column for name, column in columns_of(table).items() if name not in taken}
     found = {name: column for name, column in columns.items() if _holds_scores(column)}
     if others := [name for name in columns if name not in found]:
@@ -526,7 +528,7 @@ def read_tables(
     book = Codebook(unmerged, options)
     book.notes += [note for table in tables.values() for note in table.attrs["notes"]]
     targets = _label_columns(book, unmerged, task)
-    whole = codes.recode(book, unmerged, targets)
+    whole = codes.recode(book, unmerged, targets, has_classes=task.has_classes)
 
     # The rows. A column of yes and no is a concept, even if it is called `set`.
     splits = [Column(whole, name) for name in split_columns(whole)]

@@ -150,7 +150,8 @@ def _usual_order(n_outputs: int, names: Sequence[str]) -> list[str]:
     for first in (0, 1):
         if set(names) <= set(counted := [str(first + number) for number in range(n_outputs)]):
             return counted
-    return list(names) if all(name.lstrip("-").isdecimal() for name in names) else sorted(names)
+    are_numbers = all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names)
+    return sorted(names, key=float) if are_numbers else sorted(names)
 
 # %% ../../nbs/readout/head_file.ipynb #48898a6e
 def _best_order(outputs: Array, answers: Array, n_outputs: int) -> Array:
@@ -174,7 +175,7 @@ def class_order(
     book: Codebook, weights: Weights, outputs: Array, labels: Array, predictions: Array | None
 ) -> list[str]:
     "The class of each of a head's `outputs` (N × C). The `labels` and `predictions` are names."
-    names = sorted(set(labels), key=lambda name: int(name) if name.lstrip("-").isdecimal() else 0)
+    names = sorted(set(labels.tolist()))
     by_key, n_outputs = {key_of(name): name for name in names}, outputs.shape[1]
     given = list(weights.class_names or ())
     if len(given) == n_outputs and set(by_key) <= set(map(key_of, given)):

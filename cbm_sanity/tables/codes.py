@@ -326,12 +326,16 @@ def _findings(book: Codebook, column: Column, separator: str) -> dict[str, Array
     if doubtful := ((gaps & _BLANKS) | _doubtful_words(column.keys)) - set(declared):
         doubt = "may mean that nothing was found, or that nobody looked."
         ask(book, column, doubtful, doubt, ["absent", "missing"])
-    nothing = gaps | NO | {"none"} | {key for key in declared if declared[key] == "absent"}
+    listed = [findings_in(cell, separator) for cell in column.distinct.cells]
+    codes = {key_of(name) for found in listed if len(found) > 1 for name in found}  # such as 0 or N
+    nothing = (
+        gaps | (NO - codes) | {"none"} | {key for key in declared if declared[key] == "absent"}
+    )
     nothing -= {key for key in declared if declared[key] == "keep"}
     names: dict[str, str] = {}
     lists = []
-    for cell, key in zip(column.distinct.cells, column.keys, strict=True):
-        found = [] if key in nothing else findings_in(cell, separator)
+    for key, found in zip(column.keys, listed, strict=True):
+        found = [] if key in nothing else found
         keys = [key_of(name) for name in found]
         if len(set(keys)) < len(keys) or "..." in keys:
             problem = "is cut short, or repeats an entry. Lists of numbers must be equally long."
@@ -395,8 +399,10 @@ def _merges(given: Codes, column: str = "") -> list[tuple[str, object, object]]:
     return found
 
 # %% ../../nbs/tables/codes.ipynb #288ebffc
-def _recoded_cells(book: Codebook, column: Column, rules: Sequence[Rule]) -> pd.Series:
-    gaps, separator = book.gaps(column), list_separator(book, column)
+def _recoded_cells(
+    book: Codebook, column: Column, rules: Sequence[Rule], is_class: bool
+) -> pd.Series:
+    gaps, separator = book.gaps(column), None if is_class else list_separator(book, column)
     merges = [rule for rule in rules if rule.new != DROPPED]
     drops = [rule for rule in rules if rule.new == DROPPED]
 
@@ -414,7 +420,9 @@ def _recoded_cells(book: Codebook, column: Column, rules: Sequence[Rule]) -> pd.
     return pd.Series(column.spread(cells, object), column.cells.index, TEXT)
 
 
-def recode(book: Codebook, table: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
+def recode(
+    book: Codebook, table: pd.DataFrame, labels: list[str], *, has_classes: bool = True
+) -> pd.DataFrame:
     "The table with its values merged, and with `DROPPED` in the place of those to drop."
     drops = [(name, old, DROPPED) for name, old in _columns_and_codes(book.options.drop)]
     rules = [
@@ -426,7 +434,9 @@ def recode(book: Codebook, table: pd.DataFrame, labels: list[str]) -> pd.DataFra
     result = table.copy(deep=False)
     for name in dict.fromkeys(name for rule in rules for name in rule.columns):
         own = [rule for rule in rules if name in rule.columns]
-        result[name] = _recoded_cells(book, Column(table, name), own)
+        result[name] = _recoded_cells(
+            book, Column(table, name), own, has_classes and name in labels
+        )
     for rule in rules:
         if not rule.is_used:
             values = listing(Column(table, rule.columns[0]).sample)

@@ -231,7 +231,10 @@ def find_groups(
         return None
     own = _known_ids(book, Column(table, name))
     if n_lacking := own.isna().sum():
-        book.warn(f"{n_lacking:,} rows have no {name}, so their group is uncertain.")
+        book.warn(
+            f"{name} is missing in {n_lacking:,} of the rows. Each joins the group that its other "
+            "ids or both its neighbours show, or else is a group of its own."
+        )
     return Groups(name, _filled(own, [ids[other] for other in ids if other != name]))
 
 # %% ../../nbs/tables/roles.ipynb #29797e18

@@ -153,13 +153,13 @@ def _roles(
     folder: PictureFolder,
     columns: Mapping[str, Column],
     given: Mapping[str, list[str]],
+    label: Column,
 ) -> dict[str, list[Column]]:
-    "The columns of each role, from those that were `given`."
+    "The columns of each role, from those that were `given`. The `label` is the unmerged one."
     _refuse_two_roles(given)
     roles = {role: [columns[name] for name in names] for role, names in given.items()}
     named = {name for names in given.values() for name in names}
     rest = [column for name, column in columns.items() if name not in named]
-    [label] = roles["Label"]
     free = [Free(column, kind_of(book, column), is_bookkeeping(column, label)) for column in rest]
     free += [Free(column, "unclear", True) for column in roles["Ids"]]
     has_inputs, has_concepts = bool(given["Inputs"]), bool(given["Concepts"])
@@ -330,7 +330,7 @@ def table(
         "Slices": find_columns(rows, slice_columns),
     }
     folder = PictureFolder(path, image_dir)
-    roles = _roles(book, folder, columns, named)
+    roles = _roles(book, folder, columns, named, Column(unmerged, label))
     inputs = read_inputs(book, folder, roles["Inputs"], pixel_range)
     by_column = codes.read_concepts(book, roles["Concepts"])
     concepts = [concept for of_column in by_column.values() for concept in of_column.items()]
