@@ -416,6 +416,16 @@ def test_a_head_must_give_the_files_own_predictions(read, tmp_path):
     assert is_right(read(other, heads=[path], prediction_column="none"))
 
 
+def test_square_weights_that_are_transposed(read, tmp_path):
+    weight = np.array([[0, 0, 1.0], [2, 0, 0], [-1, 3, -1]])
+    truth = TRUTH.assign(label=(P @ weight.T).argmax(axis=1))
+    np.save(path := tmp_path / "h.npy", weight)
+    assert read(PRED, truth, heads=[path]).accuracy(0, P) == 1
+    np.save(path, weight.T)
+    with pytest.raises(ValueError, match="Save them transposed"):
+        read(PRED, truth, heads=[path])
+
+
 def test_probabilities_are_no_logits(read):
     with pytest.raises(ValueError, match='scale="probability"'):
         read(scale="logit")

@@ -17,7 +17,7 @@ import pandas as pd
 from ..common.arrays import Array
 from ..common.errors import as_list, check_choice, listing
 from . import Readout
-from .head_file import class_order, linear_head, read_weights
+from .head_file import check_square, class_order, linear_head, read_weights
 from .inputs import ROUNDING
 from .scales import SCALES
 from .tasks import TASKS, Task
@@ -466,6 +466,9 @@ def _head_fields(
         labels = labels[:, [names.index(name) for name in order]] if labels.ndim == 2 else labels
         return {"heads": heads, "labels": labels, "class_names": order}
     outputs = truth.task.shaped(fields["probs"][0] @ heads[0].weight.T + heads[0].bias)
+    if first.concept_names is None and len(set(first.weight.shape)) == 1:
+        in_file_order = numbers(models[0].table, models[0].columns)[models[0].order]
+        check_square(first, in_file_order, labels)
     order = class_order(book, first, outputs, np.array(names)[labels], models[0].guesses)
     places = pd.Index(order)
     result = {"heads": heads, "labels": places.get_indexer(names)[labels], "class_names": order}
@@ -497,7 +500,8 @@ def _roles(
     labels, classes = _read_labels(book, [columns[name] for name in targets], task, fewest_classes)
     others = [column for name, column in columns.items() if name not in targets]
     ids = [columns[name] for name in named["ids"]] + list(filter(is_id, others))
-    groups = find_groups(book, table, others, task.strata(labels))
+    finest = Column(unmerged, targets[0]).distinct.numbers
+    groups = find_groups(book, table, others, finest if task.has_classes else task.strata(labels))
     slices = read_slices(book, unmerged, table, targets[0])
     reserved = [*targets, *named["splits"], *(column.name for column in ids)]
     reserved += [groups.column] if groups else []

@@ -24,7 +24,7 @@ from ..tables.sheets import ROW_NAMES, read_sheet
 from ..tables.text import read_bytes
 
 # %% auto #0
-__all__ = ['Weights', 'read_weights', 'linear_head', 'class_order']
+__all__ = ['Weights', 'read_weights', 'linear_head', 'check_square', 'class_order']
 
 # %% ../../nbs/readout/head_file.ipynb #05f456da
 class Weights(NamedTuple):
@@ -169,6 +169,19 @@ def _is_misordered(outputs: Array, answers: Array, n_outputs: int) -> bool:
     is_right = order[outputs] == answers
     gains = is_right.astype(int) - (outputs == answers)
     return bool(gains.sum() > 3 * np.sqrt(np.abs(gains).sum()) and is_right.mean() > 0.5)
+
+# %% ../../nbs/readout/head_file.ipynb #b42dd9ba
+def check_square(weights: Weights, scores: Array, labels: Array) -> None:
+    "Refuse square weights that classify far better when they are transposed."
+    size, accuracies = max(len(weights.weight), labels.max() + 1), []
+    for weight in (weights.weight.T, weights.weight):
+        outputs = (scores @ weight + (0 if weights.bias is None else weights.bias)).argmax(axis=1)
+        accuracies.append((_best_order(outputs, labels, size)[outputs] == labels).mean())
+    if accuracies[1] - accuracies[0] > max(0.1, 2 / len(labels) ** 0.5):
+        raise ValueError(
+            f"The weights in {weights.file} seem to be concepts × classes. Save them transposed, "
+            "or with concept_names if they are classes × concepts."
+        )
 
 # %% ../../nbs/readout/head_file.ipynb #cd3e2a75
 def class_order(

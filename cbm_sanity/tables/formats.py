@@ -223,7 +223,7 @@ def _frame(path: Path, rows: list[Any], index: list[str] | None = None) -> pd.Da
 
 def _is_typed(lines: Iterable[Iterable[Any]]) -> bool:
     "Whether each line holds just numbers, just texts, or just lists and objects."
-    kinds = {str: "text", list: "nested", dict: "nested"}
+    kinds: dict[type, str] = {str: "text", list: "nested", dict: "nested"}
     return all(len({kinds.get(type(cell)) for cell in line if cell}) < 2 for line in lines)
 
 

@@ -252,7 +252,7 @@ def read_slices(
         if kind_of(book, column) == "number" and not is_id(column) and name != label:
             slices[name] = numbers(unmerged.assign(**{name: cells}), [name])[:, 0]
         else:
-            slices[name] = np.where(cells == "", None, cells.to_numpy(object))
+            slices[name] = np.array([cell or None for cell in cells], object)
     return slices
 
 # %% ../../nbs/tables/roles.ipynb #a3384283

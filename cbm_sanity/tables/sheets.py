@@ -296,8 +296,9 @@ def _sheets_named(options: TableOptions) -> set[str]:
 
 
 def check_sheet_is_read(tables: Iterable[pd.DataFrame], options: TableOptions) -> None:
-    "Refuse a `sheet` from which none of the tables comes."
-    if options.sheet and _sheets_named(options).isdisjoint(t.attrs.get("sheet") for t in tables):
+    "Refuse a `sheet` if the tables come from other sheets only."
+    read = {table.attrs["sheet"] for table in tables if "sheet" in table.attrs}
+    if options.sheet and read and read.isdisjoint(_sheets_named(options)):
         raise ValueError(f"No file has a sheet {options.sheet!r}. Correct it, or leave it out.")
 
 # %% ../../nbs/tables/sheets.ipynb #cd2d7fa8

@@ -336,7 +336,8 @@ def table(
     concepts = [concept for of_column in by_column.values() for concept in of_column.items()]
     labels, class_names = codes.read_classes(book, columns[label])
     pictures = roles["Inputs"] if isinstance(inputs, ImageFiles) else []
-    groups = find_groups(book, rows, [*roles["Left out"], *roles["Ids"], *pictures], labels)
+    candidates = [*roles["Left out"], *roles["Ids"], *pictures]
+    groups = find_groups(book, rows, candidates, Column(unmerged, label).distinct.numbers)
     if groups:
         roles["Groups"] = [columns[groups.column]]
         roles["Left out"] = [each for each in roles["Left out"] if each.name != groups.column]
