@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 
 from ..common.arrays import Array
 from ..common.display import progress
-from ..common.files import PathLike, digest
+from ..common.files import PathLike, digest, user_path
 
 # %% auto #0
 __all__ = ['PixelRange', 'Pictures', 'is_deep', 'range_for', 'to_bytes', 'check_range', 'Extremes', 'extremes', 'shared_range',
@@ -162,7 +162,7 @@ def is_deep_colour(file: Image.Image) -> bool:
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as file:
+        with Image.open(user_path(path)) as file:
             yield file
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(
@@ -255,7 +255,7 @@ class ImageFiles(Pictures):
     """
 
     def __init__(self, paths: Iterable[PathLike], *, pixel_range: PixelRange | None = None) -> None:
-        self.paths = tuple(Path(path).absolute() for path in paths)
+        self.paths = tuple(user_path(path).absolute() for path in paths)
         given = None if pixel_range is None else check_range(pixel_range)
         if given and not any(map(_is_deep, self.paths)):
             raise ValueError("pixel_range is for grey pictures of over 8 bits. Leave it out.")
