@@ -120,7 +120,7 @@ def swap_test(readout: Readout) -> SwapResult:
 # %% ../../nbs/05_swap.ipynb #7a29fbe1
 @dataclass(frozen=True, eq=False, repr=False)
 class SwapResult(Result):
-    """The swap matrix of M models, and the figures that follow from it.
+    """The swap matrix of M models, and the metrics that follow from it.
 
     `swap_test` returns it. Accuracies are fractions.
 
@@ -161,7 +161,7 @@ class SwapResult(Result):
 
     @property
     def values(self) -> dict[str, Array]:
-        "The values behind each of the six figures, per model or per swapped pair."
+        "The values behind each of the six metrics, per model or per swapped pair."
         return {
             "matched": np.diag(self.accuracy),
             "swapped": off_diagonal(self.accuracy),
@@ -173,12 +173,12 @@ class SwapResult(Result):
 
     @property
     def means(self) -> dict[str, float]:
-        "The mean of each figure's `values`."
+        "The mean of each metric's `values`."
         return {name: float(values.mean()) for name, values in self.values.items()}
 
     @property
     def std(self) -> dict[str, float]:
-        "The standard deviation of each figure's `values`, with n − 1 in the denominator."
+        "The standard deviation of each metric's `values`, with n − 1 in the denominator."
         return {name: sample_std(values) for name, values in self.values.items()}
 
     @property
