@@ -12,6 +12,7 @@ from conftest import FIXTURES
 
 from cbm_sanity.data import ConceptDataset
 from cbm_sanity.training import loop, train
+from cbm_sanity.training.store import Checkpoint, read_entry
 
 INPUTS = (np.arange(48)[:, None] * [5, 7, 11] % 13 - 6) / 4
 CONCEPTS = INPUTS[:, :2] > 0
@@ -41,7 +42,10 @@ def test_finished_models_are_found(cache, epochs_written):
     assert not epochs_written and set(cache.rglob("*.safetensors")) == before
 
 
-def test_a_stopped_run_goes_on_with_its_optimiser_and_its_best_epoch(epochs_written):
+def test_a_stopped_run_goes_on_with_its_optimiser_and_its_best_epoch(cache, epochs_written):
+    stored = [Checkpoint.of(*read_entry(path)) for path in cache.glob("models/*.safetensors")]
+    (stopped,) = [each for each in stored if not each.progress.is_finished]
+    assert stopped.best.epoch == 2 and stopped.best.weights.keys() == stopped.weights.keys()
     (model,) = small(**STOPPED).models
     assert epochs_written[0] == 4
     assert np.allclose(model.weight.detach().flatten(), HEAD, atol=1e-4)

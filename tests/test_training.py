@@ -180,6 +180,15 @@ def test_whole_detectors_in_each_output_form(tiny):
         quick(tiny, detector=lambda: Mine(size=7))
 
 
+@pytest.mark.parametrize("is_function", [False, True])
+def test_seeds_that_start_from_one_detector_say_so_in_their_readout(tiny, is_function):
+    trained = Mine()
+    with pytest.warns(UserWarning, match="same detector"):
+        ensemble = quick(tiny, detector=(lambda: trained) if is_function else trained, epochs=1)
+    assert "same detector" in "".join(ensemble.readout().notes)
+    assert quick(tiny, detector=Mine, epochs=1).readout().notes == tuple(tiny.notes)
+
+
 def test_an_edited_module_is_not_taken_from_the_cache(tiny):
     first, second = (
         quick(tiny, detector=lambda w=w: Mine(w)) for w in (lambda z: z * 2, lambda z: z * 3)

@@ -190,17 +190,16 @@ def train(
     source = data
     if needs_reader(data, architecture.backbone):
         data = read_boards(data, partial(train, device=device), known=data)
-    if isinstance(architecture.detector, torch.nn.Module) and len(seed_numbers) > 1:
-        warnings.warn(
-            "Every seed starts from this detector's weights, which makes swaps easier to pass. "
-            "For independent starts, pass a function that builds the detector.",
-            stacklevel=2,
-        )
     feed, feed_key = model_feed(architecture, data, chosen_device, augment=recipe.augment)
     plan = _Plan(data, seed_numbers, architecture, recipe, chosen_device, feed, feed_key)
+    notes = (SHARED_START,) if _share_their_start(plan) else ()
+    if notes:
+        remedy = "For independent starts, pass it as backbone, or a function that builds it anew."
+        warnings.warn(f"{SHARED_START} {remedy}", stacklevel=2)
     with workers_kept(feed):
         fitted = _fit_reliability(plan) if recipe.regime == "reliability" else _fit(plan)
-    return Ensemble(data, seed_numbers, architecture, recipe, chosen_device, *fitted, feed, source)
+    settings = (data, seed_numbers, architecture, recipe, chosen_device)
+    return Ensemble(*settings, *fitted, feed, source, notes)
 
 # %% ../../nbs/training/ensemble.ipynb #fda94f80
 class _Reading(NamedTuple):
@@ -275,6 +274,7 @@ class Ensemble:
     seconds: tuple[float, ...] = field(repr=False)
     _feed: Feed = field(repr=False)
     _source: ConceptDataset = field(repr=False)  # the data before any digit reader
+    _notes: tuple[str, ...] = field(repr=False)
 
     def _feed_for(self, data: ConceptDataset | None) -> tuple[ConceptDataset, Feed]:
         if data is None:
@@ -323,7 +323,7 @@ class Ensemble:
             groups=None if data.groups is None else data.groups[rows],
             slices={name: values[rows] for name, values in data.slices.items()},
             example_concepts=None if data.example_concepts is None else data.example_concepts[rows],
-            notes=data.notes,
+            notes=(*data.notes, *self._notes),
         )
 
     def predict(self, split: str = "test", *, data: ConceptDataset | None = None) -> Array:
@@ -443,6 +443,16 @@ def _standardize(model: Model, feed: Feed, rows: Array) -> None:
         std = (values - mean).square().nanmean(dim=0).sqrt()
         first.mean.copy_(mean)
         first.scale.copy_(torch.where(std > 0, std, 1))
+
+# %% ../../nbs/training/ensemble.ipynb #591da3cd
+SHARED_START = "Every seed started from the same detector, so a swap between them proves nothing."
+
+
+def _share_their_start(plan: _Plan) -> bool:
+    if plan.architecture.detector is None or len(plan.seeds) < 2:
+        return False
+    first, second = (_new_model(plan.architecture, plan.key(index)).detector for index in (0, 1))
+    return all(map(torch.equal, first.parameters(), second.parameters()))
 
 # %% ../../nbs/training/ensemble.ipynb #086ca205
 def _one_by_one(plan: _Plan, models: Sequence[Model], keys: Sequence[ModelKey]) -> list[float]:
