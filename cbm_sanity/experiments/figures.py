@@ -191,9 +191,8 @@ def show_edits(
         raise ValueError("The readouts are not of these edits. Make them with read_edits.")
     pairs, rows = Pairs(before, after), np.random.default_rng(seed).permutation(len(edits))
     if worst:
-        misses = np.sum([pairs.changed ^ follows(pairs, m) for m in pairs.models], axis=0).max(
-            axis=1
-        )
+        missed = [pairs.changed ^ follows(pairs, model) for model in pairs.models]
+        misses = np.sum(missed, axis=0).max(axis=1)
         rows = rows[np.argsort(-misses[rows], kind="stable")]
     captions = _captions(pairs, rows[:n])
     if edits.after.kind in ("pictures", "photos"):
