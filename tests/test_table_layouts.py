@@ -101,6 +101,7 @@ def test_doubts_about_findings_are_asked_about(load):
         lambda row: str(row.astype(float)),
         lambda row: str(tuple((row > 0).tolist())),
         lambda row: str(list(row)),
+        lambda row: json.dumps(list(map(str, row))),
         lambda row: f"tensor({row.tolist()}, device='cuda:0')",
         lambda row: " ".join(map(str, row)),
         lambda row: ";".join(map(str, row)),

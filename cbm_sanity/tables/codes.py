@@ -569,7 +569,10 @@ def labelled_rows(book: Codebook, labels: Sequence[Column]) -> Array:
     for column in labels:
         looks_missing = book.gaps(column) | _doubtful_words(column.keys)
         if undeclared := looks_missing - set(book.meanings(column)):
-            doubt = "looks like a missing label. Rows with none are left out if you declare it."
+            doubt = (
+                "looks like a missing label. Rows with none, such as one of totals or units, are "
+                "left out if you declare it."
+            )
             other = "absent" if undeclared == {""} else "keep"
             ask(book, column, undeclared, doubt, ["missing", other])
         is_kept &= ~column.holds(book.gaps(column))

@@ -176,7 +176,7 @@ _OPENS = r"\[.*\]|\(.*,.*\)|\{.*\}|(tensor|array|c)\(.*\)"
 _BARE = r"(?!\d{1,3}([ ,]\d{3})+(\.\d*)?$)[-\d.e]+(([ ,]) ?[-\d.e]+(\4 ?[-\d.e]+)+|([;|][-\d.e]+)+)"
 _LIST = re.compile(f"{_BARE}|{_OPENS}", re.DOTALL)
 _KEY = re.compile(r"""["']([^"']+)["']\s*:""")
-_WRAPPING = re.compile(r"(np\.\w+|tensor|array|c)\(|(dtype|device|grad_fn)=[^,)]*|[][(){},;|]")
+_WRAPPING = re.compile(r"(np\.\w+|tensor|array|c)\(|(dtype|device|grad_fn)=[^,)]*|[][(){},;|'\"]")
 _WORDS = {"true": "1", "false": "0", "none": "nan", "null": "nan", "na": "nan"}
 
 
@@ -200,8 +200,8 @@ def _spread(path: Path, cells: pd.Series) -> pd.DataFrame | None:
     keys, width = first[0], len(first[1])
     check_shape(path, len(cells), width)
     values = np.full((len(cells), width), np.nan)
-    for row in np.flatnonzero(cells != ""):
-        found = _entries(cells.iloc[row])
+    for row, cell in enumerate(cells.tolist()):
+        found = _entries(cell) if cell else (keys, values[row])
         if found is None or len(found[1]) != width or sorted(found[0]) != sorted(keys):
             return None
         values[row] = found[1][[found[0].index(key) for key in keys]] if keys else found[1]

@@ -56,7 +56,8 @@ def decode(raw: bytes, path: Path, notes: list[str], options: TableOptions | Non
             if "\0" not in text:
                 break
     else:
-        raise ValueError(f"{path} is neither UTF-8 nor {encoding}. {remedy}.")
+        cause = "holds NUL bytes" if b"\0" in raw else f"is neither UTF-8 nor {encoding}"
+        raise ValueError(f"{path} {cause}. {remedy}.")
     if encoding not in (unicode, given) and (word := re.search(r"[^\0-\x7f]\w{0,20}", text)):
         taken = f"{path.name} is not UTF-8, so it is read as Windows-1252 (cp1252)"
         note(notes, f"{taken}. Is {word[0]!r} garbled? {remedy}.")
