@@ -288,7 +288,7 @@ WORDS = TRUTH.assign(label=CLASSES[Y])
 OUTPUTS = P @ W.T + B
 
 
-@pytest.mark.parametrize("pattern", ["p_{}", "{}_prob", "P({})", "concept.{}", "pred_prob_{}"])
+@pytest.mark.parametrize("pattern", ["p_{}", "{}_prob", "P({})", "concept.{}", "pred_p_{}_mean"])
 def test_scores_with_a_prefix_or_a_suffix_beside_those_of_the_classes(read, pattern):
     pred = PRED.join(pd.DataFrame(softmax(OUTPUTS, axis=1), columns=CLASSES))
     readout = read(pred.rename(columns=pattern.format), WORDS)
@@ -304,6 +304,19 @@ def test_names_in_the_truth_and_copies_of_it_among_the_scores(read):
             read(both)
         assert is_right(read(both, score_columns="p_*"))
     assert is_right(read(PRED.join((PRED / 9).add_suffix("_std"))))
+    unnamed = TRUTH[NAMES].assign(c=P.tolist())
+    with pytest.raises(ValueError, match="may copy the truth"):
+        read(unnamed)
+    assert is_right(read(unnamed, score_columns="c"))
+    with pytest.raises(ValueError, match="match no concept"):
+        read((1 - PRED).add_prefix("not_"))
+
+
+def test_one_table_with_both_the_scores_and_the_truth(tmp_path):
+    TRUTH.join(PRED.add_prefix("p_")).to_csv(path := tmp_path / "all.csv")
+    with pytest.raises(ValueError, match="Tell them apart"):
+        read_predictions([path], path)
+    assert is_right(read_predictions([path], path, score_columns="p_*", concept_columns=NAMES))
 
 
 @pytest.mark.parametrize("prefix", ["", "parts=", "p_"])

@@ -100,6 +100,12 @@ def test_images_with_windows_paths_and_a_missing_one(tmp_path):
         load(tmp_path, text.replace("2.png", "7.png"))
 
 
+def test_slices_reach_the_readout(tmp_path):
+    data = load(tmp_path, CLEAN, slice_columns="colour")
+    assert data.concept_names == ("round",)
+    assert train(data, seeds=0, epochs=1).readout("val").slices["colour"].tolist() == ["green"]
+
+
 def test_texts_go_through_the_sentence_encoder(tmp_path):
     rows = [
         f'"On day {day}, the soup was {word}",{int(word == "delicious")},{word}'

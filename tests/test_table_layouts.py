@@ -61,6 +61,7 @@ def joined(separator, nothing="none"):
         lambda found: "&".join(found[::-1]).title() or "no",
         str,
         json.dumps,
+        lambda found: "{" + ",".join(found) + "}",
         lambda found: str(np.array(found)),
         lambda found: found[0] if len(found) == 1 else json.dumps({"choices": found}),
     ],
@@ -85,11 +86,18 @@ def test_doubts_about_findings_are_asked_about(load):
     assert np.isnan(load(blanks, missing="blank").concepts).all(1).tolist() == [
         not f for f in FOUND
     ]
-    for cells in (list(map(joined(" "), FOUND)), np.resize(["head", "head/neck", "arm"], N)):
+    unusual = [list(map(joined(mark), FOUND)) for mark in " _-、"]
+    for cells in (*unusual, np.resize(["head", "head/neck", "arm"], N)):
         with pytest.raises(ValueError, match=r'list_columns="parts".*list_columns="none"'):
             load(BASE.assign(parts=cells))
         assert not load(BASE.assign(parts=cells), list_columns="parts").exclusive
         assert load(BASE.assign(parts=cells), list_columns="none").exclusive
+    with pytest.raises(ValueError, match="a digit for each concept"):
+        load(BASE.assign(c=["".join(map(str, row)) for row in C]), concept_columns="c")
+    pairs = BASE.assign(c=[[n % 2, 2 + n % 3] for n in range(N)])
+    assert load(pairs, list_columns="c").concepts.sum(axis=1).tolist() == [2] * N
+    texts = ["[deleted]", *(f"a pot, which is number {n}" for n in range(1, N))]
+    assert load(POTS.drop(columns="size").assign(text=texts)).kind == "text"
     phrases = np.resize(["head/neck", "dark red", "red", "light red", "1,5", "1"], N)
     assert len(load(BASE.assign(parts=phrases)).exclusive[0]) == 6
 
@@ -228,6 +236,8 @@ def test_what_counts_as_a_group(load):
     patients = np.where(np.arange(N) < 45, np.arange(N) // 3 * 7, None)
     data = load(POTS.assign(patient=patients, lesion_id=[f"x{n}" for n in np.arange(N) // 3]))
     assert is_pots(data) and len(set(data.groups)) == 20
+    spelt = [f"{n // 3:0{1 + n % 3}}" for n in range(N)]
+    assert len(set(load(POTS.assign(group=spelt)).groups)) == 20
     assert load(POTS.assign(class_id=np.arange(N) % 3 + 5)).groups is None
     with pytest.raises(ValueError, match='group_column="subject_id"; if not, group_column="none"'):
         load(POTS.assign(subject_id=np.arange(N) // 10))

@@ -40,6 +40,7 @@ from cbm_sanity.tables.roles import (
     find_groups,
     find_label,
     has_few_values,
+    holds_fractions,
     ids_of,
     is_bookkeeping,
     is_id,
@@ -283,6 +284,19 @@ class _Model(NamedTuple):
     copies: Array | None  # those in a column that may be the true label
 
 
+def _refuse_copies(book: Codebook, table: pd.DataFrame, taken: set[str], extra: list[str]) -> None:
+    "Whole numbers under the concepts' names may be the truth, if other columns could be scores."
+    rivals = [name for name in extra if holds_fractions(Column(table, name))]
+    if 0 < len(taken) <= len(rivals) and not any(
+        holds_fractions(Column(table, name)) for name in taken
+    ):
+        raise ValueError(
+            f"In {file_name(table)}, {listing(sorted(taken), limit=4)} may copy the truth, and "
+            f"{listing(rivals, limit=4)} may be the scores. Name the scores, with "
+            f"{book.option('score_columns', 'NAMES')}."
+        )
+
+
 def _pairs(
     book: Codebook,
     options: PredictionOptions,
@@ -297,6 +311,8 @@ def _pairs(
     taken, used = set(pairs.scores.values()), set(pairs.sources.values())
     extra = {name: column for name, column in own.items() if column not in taken}
     unused = [column for name, column in known.items() if name not in used]
+    if options.score_columns is None:
+        _refuse_copies(book, table, taken, [*extra.values()])
     rules = {"keep_scores": bool(options.heads), "allow_unmatched": options.allow_unmatched}
     name = file_name(table)
     pairing.settle_leftovers(book, name, len(taken), [*extra.values()], unused, values, **rules)
@@ -530,6 +546,14 @@ def read_tables(
     unmerged = _read_truth(path, options)
     check_sheet_is_read([unmerged, *tables.values()], options)
     book = Codebook(unmerged, options)
+    is_one_table = any(map(path.samefile, predictions)) and not unmerged.attrs.get("arrays")
+    if is_one_table and None in (options.score_columns, options.concept_columns):
+        both = " and ".join(
+            book.option(f"{each}_columns", "NAMES") for each in ("score", "concept")
+        )
+        raise ValueError(
+            f"{path} holds both the scores and the truth. Tell them apart with {both}."
+        )
     book.notes += [note for table in tables.values() for note in table.attrs["notes"]]
     targets = _label_columns(book, unmerged, task)
     whole = codes.recode(book, unmerged, targets, has_classes=task.has_classes)

@@ -22,9 +22,10 @@ from .cells import ANSWERS, MISSING, NO, Column, find_columns, key_of
 from .text import TEXT
 
 # %% auto #0
-__all__ = ['TICKS', 'DOUBTFUL', 'SENTINELS', 'DROPPED', 'MAX_CATEGORIES', 'Declared', 'Codebook', 'warn_of_unused', 'answers_of',
-           'ask', 'Categories', 'categories_of', 'findings_in', 'Listing', 'list_separator', 'Rule', 'recode',
-           'one_hot', 'ask_about_doubts', 'concept_categories', 'read_concepts', 'labelled_rows', 'read_classes']
+__all__ = ['TICKS', 'DOUBTFUL', 'SENTINELS', 'LISTED', 'DROPPED', 'MAX_CATEGORIES', 'Declared', 'Codebook', 'warn_of_unused',
+           'answers_of', 'ask', 'Categories', 'categories_of', 'findings_in', 'Listing', 'list_separator', 'Rule',
+           'recode', 'one_hot', 'ask_about_doubts', 'concept_categories', 'read_concepts', 'labelled_rows',
+           'read_classes']
 
 # %% ../../nbs/tables/codes.ipynb #39599d6a
 class Declared(NamedTuple):
@@ -263,7 +264,7 @@ def categories_of(book: Codebook, column: Column) -> Categories:
     return Categories(column.spread(list(numbers)), names, [key_of(key) for key in order])
 
 # %% ../../nbs/tables/codes.ipynb #5ca7a3f5
-_LISTED = re.compile(r"""(?:\{["']\w+["']:\s*)?\[([^][{}]*)\]\}?|c?[({](["'][^:]*)[)}]""")
+LISTED = re.compile(r"""(?:\{["']\w+["']:\s*)?\[([^][{}]*)\]\}?|(?:c?\((?=["'])|\{)([^:{}]*)[)}]""")
 _QUOTED = re.compile(r""""(?:[^"\\]|\\["\\/nt]|\\u[0-9a-fA-F]{4})*"|'[^']*'""")
 _COMMA = r"(?<!\d),|,(?!\d)"  # other than a decimal one
 _SEPARATORS = (";", r"\|", "&", r"\+", "/", "\n", _COMMA, rf"{_COMMA}|[;&]| and ")
@@ -271,7 +272,7 @@ _SEPARATORS = (";", r"\|", "&", r"\+", "/", "\n", _COMMA, rf"{_COMMA}|[;&]| and 
 
 def findings_in(cell: str, separator: str) -> list[str]:
     "What a cell lists, in brackets or between separators."
-    if listed := _LISTED.fullmatch(cell):
+    if listed := LISTED.fullmatch(cell):
         cell = listed[1] or listed[2] or ""
         if quoted := _QUOTED.findall(cell):
             return [json.loads(q, strict=False) if q[0] == '"' else q[1:-1] for q in quoted]
@@ -287,20 +288,26 @@ class Listing(NamedTuple):
     is_clear: bool
 
 
-def _listing(cells: Collection[str], separators: Sequence[str] = (*_SEPARATORS, " ")) -> Listing:
+def _listing(cells: Collection[str]) -> Listing:
+    bracketed = set(filter(LISTED.fullmatch, cells))
+    marks = Counter(
+        re.findall(r"[^\w.]|_", "".join(cell for cell in sorted(cells) if cell not in bracketed))
+    )
     found = []
-    for separator in separators:
+    for separator in (*_SEPARATORS, *(re.escape(mark) for mark, _ in marks.most_common(4))):
         lists = [findings_in(cell, separator) for cell in cells]
         counts = Counter(finding for each in lists for finding in set(each))
         alone = {each[0] for each in lists if len(each) == 1}
         joined = {finding for each in lists if len(each) > 1 for finding in each}
         recurs = any(counts[finding] > 1 for finding in joined)
-        if separator == " ":
-            recurs = len(alone & joined) > 2 / 3 * len(joined)
-        is_clear = len(counts) < len(cells) and len(alone & joined) > 1 and separator != " "
+        is_clear = len(counts) < len(cells) and len(alone & joined) > 1
+        if separator not in _SEPARATORS:
+            recurs, is_clear = len(alone & joined) > 2 / 3 * len(joined), False
+        is_clear |= len(bracketed) > len(cells) / 2 or any(
+            counts[finding] > 1 for cell in bracketed for finding in findings_in(cell, separator)
+        )
         found.append(((not recurs, not joined, len(counts)), Listing(separator, recurs, is_clear)))
-    best = min(found, key=lambda each: each[0])[1]
-    return best._replace(is_clear=True) if any(map(_LISTED.fullmatch, cells)) else best
+    return min(found, key=lambda each: each[0])[1]
 
 
 def list_separator(book: Codebook, column: Column, *, by_sample: bool = False) -> str | None:
@@ -311,7 +318,7 @@ def list_separator(book: Codebook, column: Column, *, by_sample: bool = False) -
         return None
     cells = {key_of(cell) for cell in (column.sample if by_sample else column.distinct.cells)}
     if book.lists is not None:
-        return _listing(cells - MISSING, (*_SEPARATORS, ",", " ")).separator
+        return _listing(cells - MISSING).separator
     if not re.search(r"[;|&+/\n,[({]| and ", "\0".join(cells)):
         return None
     found = _listing(cells - MISSING)
@@ -491,6 +498,11 @@ def concept_categories(book: Codebook, column: Column) -> Categories:
     values = set(column.keys) - gaps
     if nested := {key for key in values if key.startswith(("{", "[{", "[["))}:
         column.refuse(column.holds(nested), "is nested. Give each concept a column of its own.")
+    if book.lists is None and values and all(re.fullmatch("[01]( ?[01])+", key) for key in values):
+        problem = "may hold a digit for each concept. If so, write it as a list, like [0, 1]"
+        column.refuse(
+            column.holds(values), f"{problem}; if not, pass {book.option('list_columns', 'none')}."
+        )
     if book.lists is None and _listing(values).is_possible:
         raise ValueError(
             f"{column.name!r} may list several findings in a cell: "

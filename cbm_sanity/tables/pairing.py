@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NoReturn
 
 import pandas as pd
@@ -53,15 +54,23 @@ def _paired(wanted: Sequence[str], offered: Collection[str]) -> dict[str, str]:
     return found
 
 # %% ../../nbs/tables/pairing.ipynb #eee218c6
+_NEGATIONS = {"no", "not", "non", "absent", "without"}
+
+
 def by_pattern(names: Iterable[str]) -> dict[str, dict[str, str]]:
     "For each pattern, the names that fit it, under what `*` stands for."
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        found["*"][name] = name
-        for cut in re.finditer(r"(?<=[^\W_])[\s_.:/=(-]+(?=[^\W_])", name):
-            found[name[: cut.end()] + "*"][name[cut.end() :]] = name
-            found["*" + name[cut.start() :]][name[: cut.start()]] = name
-    return dict(found)
+        cuts = list(re.finditer(r"(?<=[^\W_])[\s_.:/=(-]+(?=[^\W_])|(?<=[a-z])(?=[A-Z])", name))
+        starts, ends = [cut.end() for cut in cuts[:3]], [cut.start() for cut in cuts[-3:]]
+        for start, end in product([0, *starts], [len(name), *ends]):
+            if start < end:
+                found[f"{name[:start]}*{name[end:]}"][name[start:end]] = name
+    return {
+        pattern: fitting
+        for pattern, fitting in found.items()
+        if _NEGATIONS.isdisjoint(name_key(pattern).split("_"))
+    }
 
 # %% ../../nbs/tables/pairing.ipynb #eadc49de
 def _spellings(book: Codebook, known: Mapping[str, Column]) -> dict[str, str]:
@@ -327,7 +336,8 @@ def settle_leftovers(
         go_on = f"If they differ, pass {book.option('allow_unmatched')}."
         raise ValueError(
             f"The columns {listing(extra, limit=8)} of {table} match no concept of the truth "
-            f"({listing(lacking, limit=8)}). Name them alike. "
+            f"({listing(lacking, limit=8)}). Name them alike, or choose the scores with "
+            f"{book.option('score_columns', 'NAMES')}. "
             f"{go_on if n_paired else _if_unannotated(book)}"
         )
     if others := [column.name for column in unused if column.name not in lacking]:

@@ -26,7 +26,7 @@ from cbm_sanity.tables.cells import (
     numbers,
     numeric_share,
 )
-from .codes import MAX_CATEGORIES, Codebook, answers_of, list_separator
+from .codes import LISTED, MAX_CATEGORIES, Codebook, answers_of, list_separator
 from .sheets import ROW_NAMES
 
 # %% auto #0
@@ -92,7 +92,9 @@ def words_of(name: str) -> str:
     return name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
 
 
-_THING = r"(patient|subject|participant|lesion|study|case)(_?(no|nr|num|number|code|id))?"
+_THING = (
+    r"(patient|subject|participant|lesion|study|case|video|group)(_?(no|nr|num|number|code|id))?"
+)
 
 
 def is_named_id(name: str) -> bool:
@@ -166,7 +168,10 @@ def repeats_ids(column: Column) -> bool:
 
 
 def _known_ids(book: Codebook, column: Column) -> pd.Series:
-    return ids_of(column).astype(object).mask(column.holds(book.gaps(column)))
+    "The ids, each in its first spelling, and missing where there is none."
+    ids = ids_of(column)
+    keys = ids.str.lower().str.replace(r"^0+(\d)", r"\1", regex=True)
+    return ids.groupby(keys).transform("first").astype(object).mask(column.holds(book.gaps(column)))
 
 # %% ../../nbs/tables/roles.ipynb #0e42f0a5
 def _filled(ids: pd.Series, others: Sequence[pd.Series]) -> Array:
@@ -291,7 +296,7 @@ def is_bookkeeping(column: Column, label: Column | None = None) -> bool:
         return True
     if label is not None and _repeats_label(column, label):
         return True
-    cells = [cell for cell in column.sample[:20] if cell]
+    cells = [cell for cell in column.sample[:20] if cell and not LISTED.fullmatch(cell)]
     if _share(_DATE_LINK_OR_JSON, cells) > 0.9:
         return True
     is_constant = len(column.sample) <= 1 and len(column.keys) <= 1

@@ -94,6 +94,8 @@ def _find_header(rows: Rows) -> tuple[int, list[str]] | None:
     widest = max((_n_filled(cells[:usual]) for _, cells in rows), default=0)
     for place, (number, cells) in enumerate(rows[:-1][:_MAX_HEADER_ROW]):
         body = [below for _, below in rows[place + 1 :]]
+        if cells[0] == "#" and len(cells) == usual + 1:  # as numpy.savetxt writes a header
+            cells = cells[1:]
         n_unnamed = widest - _n_filled(cells)
         is_one_short = n_unnamed == 1 and (not cells[0] or widest > 3 or body[0][0].isdecimal())
         if len(cells) == usual and _is_data(cells, body):
@@ -191,11 +193,17 @@ def _entries(cell: str) -> tuple[list[str], Array] | None:
         return None
 
 # %% ../../nbs/tables/sheets.ipynb #bc012a72
-def _spread(path: Path, cells: pd.Series) -> pd.DataFrame | None:
+def _lists_findings(cells: pd.Series, options: TableOptions) -> bool:
+    return cells.name in as_list(options.list_columns)
+
+
+def _spread(path: Path, cells: pd.Series, options: TableOptions) -> pd.DataFrame | None:
     "A column of lists or objects, as a column for each place or key."
     filled = cells[cells != ""] if cells.iloc[0] == "" else cells
     first = _entries(filled.iloc[0]) if len(filled) and cells.dtype == TEXT else None
     if first is None or not len(first[1]) or len(first[0]) not in (0, len(first[1])):
+        return None
+    if _lists_findings(cells, options):
         return None
     keys, width = first[0], len(first[1])
     check_shape(path, len(cells), width)
@@ -312,7 +320,7 @@ def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-def _typed_column(cells: pd.Series) -> pd.DataFrame:
+def _typed_column(cells: pd.Series, options: TableOptions) -> pd.DataFrame:
     cells = cells.infer_objects()
     if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf":
         return (cells.astype("float32") if cells.dtype == "float16" else cells).to_frame()
@@ -321,7 +329,8 @@ def _typed_column(cells: pd.Series) -> pd.DataFrame:
     except TypeError:  # lists or objects
         numbers, distinct = np.arange(len(cells)), cells
         widths = {len(cell) if isinstance(cell, list | np.ndarray) else 0 for cell in cells}
-        if len(widths) == 1 and widths != {0} and np.isscalar(cells.iloc[0][0]):
+        are_equal = len(widths) == 1 and widths != {0} and not _lists_findings(cells, options)
+        if are_equal and np.isscalar(cells.iloc[0][0]):
             lists = pd.DataFrame(np.array(cells.tolist()))  # much faster than by way of text
             if lists.dtypes[0].kind in "biuf" and lists.shape[1] > 1:
                 return lists.astype(np.result_type(lists.dtypes[0], "i1")).add_prefix(
@@ -331,7 +340,7 @@ def _typed_column(cells: pd.Series) -> pd.DataFrame:
     return pd.DataFrame({cells.name: text.take(numbers)})
 
 
-def _from_typed(path: Path, frame: pd.DataFrame) -> pd.DataFrame:
+def _from_typed(path: Path, frame: pd.DataFrame, options: TableOptions = DEFAULTS) -> pd.DataFrame:
     check_shape(path, *frame.shape)
     if frame.empty:
         raise ValueError(f"{path} holds no rows. Add the examples.")
@@ -340,7 +349,7 @@ def _from_typed(path: Path, frame: pd.DataFrame) -> pd.DataFrame:
     elif not frame.index.equals(pd.RangeIndex(len(frame))):
         frame = frame.reset_index(names=ROW_NAMES)
     frame = frame.rename(columns=_cell_text).reset_index(drop=True)
-    table = pd.concat([_typed_column(cells) for _, cells in frame.items()], axis=1)
+    table = pd.concat([_typed_column(cells, options) for _, cells in frame.items()], axis=1)
     table.attrs = frame.attrs | {"lists": tuple(set(frame.columns) - set(table.columns))}
     return table.set_axis(range(1, len(frame) + 1))
 
@@ -351,7 +360,7 @@ def _finished(
     if table.empty:
         raise ValueError(f"{path} has a header but no rows. Add the examples.")
     attrs = table.attrs | {"path": str(path), "options": options, "notes": notes}
-    columns = [(cells, _spread(path, cells)) for _, cells in table.items()]
+    columns = [(cells, _spread(path, cells, options)) for _, cells in table.items()]
     if lists := [cells.name for cells, parts in columns if parts is not None]:
         table = pd.concat([cells if parts is None else parts for cells, parts in columns], axis=1)
         attrs["lists"] = (*attrs.get("lists", ()), *lists)
@@ -386,10 +395,10 @@ def _read(path: Path, raw: bytes, options: TableOptions, needs: Sequence[str]) -
     if kind == "xlsx":
         table = _from_workbook(path, raw, options, needs, notes)
     elif kind == "parquet":
-        table = _from_typed(path, formats.parquet_frame(path, raw))
+        table = _from_typed(path, formats.parquet_frame(path, raw), options)
     elif formats.is_json(path, text := decode(raw, path, notes, options)):
         try:
-            table = _from_typed(path, formats.json_frame(path, text, options))
+            table = _from_typed(path, formats.json_frame(path, text, options), options)
         except RecursionError:
             raise ValueError(f"{path} is nested too deeply. Save flat records.") from None
     else:
