@@ -361,3 +361,6 @@ def test_descriptions_one_a_line(tmp_path, tiny):
     (tmp_path / "d.txt").write_text('"C"-shaped handle\r\n\r\na narrow, long spout\r\n')
     found = read_descriptions(tmp_path / "d.txt", tiny)
     assert [entry.text for entry in found] == ['"C"-shaped handle', "a narrow, long spout"]
+    (tmp_path / "d.json").write_text("[" * 10**5)
+    with pytest.raises(ValueError, match="nested too deeply"):
+        read_descriptions(tmp_path / "d.json", tiny)

@@ -126,14 +126,20 @@ def edits_command(
     before: Annotated[Path, typer.Argument(help="A readout file, or a table of scores.")],
     after: Annotated[Path, typer.Argument(help="The same, after the edits.")],
     truth: Annotated[
-        list[Path] | None, typer.Option(help="For tables: before, then after.")
+        list[Path] | None, typer.Option(metavar="FILE", help="For tables: before, then after.")
     ] = None,
-    labels: Annotated[list[Path] | None, typer.Option(help="If the truths lack them.")] = None,
+    labels: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="If the truths lack them.")
+    ] = None,
     original_column: Annotated[
-        str | None, typer.Option(help="Names each edit's original; none for their order.")
+        str | None,
+        typer.Option(metavar="NAME", help="Names each edit's original; none for their order."),
     ] = None,
     output: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
-    threshold: Annotated[list[str] | None, typer.Option(help="NAME=NUMBER; repeatable.")] = None,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=NUMBER", help="Replace a threshold; repeatable."),
+    ] = None,
     **flags: Any,
 ) -> None:
     "Test whether concepts follow edits. The exit status is 1 for a failure, 2 for bad input."

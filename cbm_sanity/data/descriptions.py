@@ -103,6 +103,8 @@ def _file_entries(path: PathLike) -> Iterable[Entry]:
 def _parsed(path: PathLike, text: str, first_line: int) -> Any:
     try:
         return json.loads(text)
+    except RecursionError:
+        raise ValueError(f'{path} is nested too deeply. Write {{"text": "…"}}.') from None
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}"
         raise ValueError(f'{where}, is not JSON ({error.msg}). Write {{"text": "…"}}.') from None
