@@ -51,13 +51,17 @@ website:
             - results/simulation.ipynb
         - section: The checks
           contents:
-            - checks/detection.ipynb
+            - checks/side_channel.ipynb
+            - checks/bypass.ipynb
             - checks/grounding.ipynb
-            - checks/retention.ipynb
+            - checks/concepts.ipynb
+            - checks/collapse.ipynb
+            - checks/above_chance.ipynb
+            - checks/class_order.ipynb
             - checks/oracle.ipynb
             - checks/identity.ipynb
-            - checks/bypass.ipynb
-            - checks/side_channel.ipynb
+            - checks/verdict/grade.ipynb
+            - checks/verdict/rules.ipynb
         - section: Leakage and edits
           contents:
             - 09_leakage.ipynb
@@ -117,6 +121,7 @@ website:
         - families/family.ipynb
         - {section: checks, contents: "checks/**"}
         - {section: comparison, contents: "comparison/**"}
+        - {section: report, contents: "report/**"}
         - {section: interventions, contents: "interventions/**"}
         - {section: experiments, contents: "experiments/**"}
         - {section: cli, contents: "cli/**"}

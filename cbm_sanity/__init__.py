@@ -5,7 +5,7 @@ __version__ = "0.2.0"
 
 # %% auto #0
 __all__ = ['Readout', 'LinearHead', 'BoundHead', 'swap_test', 'concept_tests', 'head_tests', 'decompose_uncertainty',
-           'leakage_test', 'grounding_test', 'edit_test', 'audit', 'compare', 'read_records']
+           'leakage_test', 'accuracy_sources', 'grounding_test', 'edit_test', 'audit', 'compare', 'read_records']
 
 # %% ../nbs/00_init.ipynb #37b0855f
 from .checks.audit import audit
@@ -14,6 +14,7 @@ from .checks.edits import edit_test
 from .checks.grounding import grounding_test
 from .checks.interchangeability import head_tests
 from .checks.leakage import leakage_test
+from .checks.side_channel import accuracy_sources
 from .checks.swap import swap_test
 from .checks.uncertainty import decompose_uncertainty
 from .comparison.core import compare
@@ -30,6 +31,7 @@ _all_ = [
     "head_tests",
     "decompose_uncertainty",
     "leakage_test",
+    "accuracy_sources",
     "grounding_test",
     "edit_test",
     "audit",

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cbm_sanity import LinearHead, Readout, audit, leakage_test
+from cbm_sanity import LinearHead, Readout, accuracy_sources, audit, leakage_test
 from cbm_sanity.checks import preparation, probes
+from cbm_sanity.checks.doses import simulated
 from cbm_sanity.checks.simulate import cub_sized, simulate
 from cbm_sanity.checks.subject import Subject
 
@@ -48,7 +49,7 @@ def test_too_many_scores_are_refused_before_they_are_copied():
 )
 def test_the_audits_limits(shape, top_label, message):
     with pytest.raises(ValueError, match=f"at most {message}"):
-        audit(Readout(np.zeros(shape), labels=[0, top_label]))
+        audit(Readout(np.zeros(shape), labels=[0, 1], class_names=range(top_label + 1)))
 
 
 def test_a_sampled_audit_says_so_and_never_copies_the_whole(monkeypatch):
@@ -62,18 +63,31 @@ def test_a_sampled_audit_says_so_and_never_copies_the_whole(monkeypatch):
     result = audit(readout)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.7 * scores.nbytes and result.checks["identity"].status == "pass"
+    assert peak < 0.7 * scores.nbytes and result.checks["above_chance"].status == "pass"
     assert "sample of 1,000 of the 10,000 examples" in result.to_dict()["notes"][0]
 
 
-@pytest.mark.parametrize("options", [{}, {"shift": 4}, {"fault": "counting head"}])
-def test_fewer_draws_give_the_same_statuses(options, monkeypatch):
-    readout = simulate(n=600, k=16, models=2, **options)
+@pytest.mark.parametrize("fault", [None, "label in the logits", "bypass"])
+def test_fewer_draws_give_the_same_statuses(fault, monkeypatch):
+    readout = simulated().readout(fault)
     full = audit(readout).checks
-    monkeypatch.setattr(Subject, "is_large", True)
+    monkeypatch.setattr(Subject, "n_draws", 2)
     fewer = audit(readout).checks
     assert [c.status for c in fewer.values()] == [c.status for c in full.values()]
-    assert fewer["identity"].figures["shuffled_p"] <= 0.05
+
+
+def test_leakage_of_many_concepts_needs_little_memory():
+    rng = np.random.default_rng(0)
+    truth = (rng.random((2000, 1500)) < 0.3).astype(np.float32)
+    scores = truth + rng.standard_normal(truth.shape, np.float32)
+    head = LinearHead(rng.standard_normal((5, 1500), np.float32), np.zeros(5, np.float32))
+    labels = head(scores).argmax(axis=1)
+    readout = Readout(scores, head, concepts=truth, labels=labels, scale="score")
+    tracemalloc.start()
+    leakage = accuracy_sources(readout).leakage
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * (scores.nbytes + truth.nbytes) and leakage > 0.3
 
 
 def test_only_a_test_without_evidence_stops_early():

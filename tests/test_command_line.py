@@ -21,9 +21,9 @@ def test_the_command_on_a_readout(tmp_path):
     traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = command("cbm-sanity", "audit", "r.npz", *flags, cwd=tmp_path, env=traced)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 1 and "numpy" in imported and "torch" not in imported
+    assert done.returncode == 0 and "numpy" in imported and "torch" not in imported
     found = json.loads((tmp_path / "report.json").read_text())
-    assert found["verdict"] == "fail" and found["checks"]["concepts"]["figures"]["failed"] == [
+    assert found["verdict"] == "warn" and found["checks"]["concepts"]["figures"]["failed"] == [
         "has wings"
     ]
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -11,16 +11,17 @@ from conftest import command
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cbm_sanity import LinearHead, Readout, compare
+from cbm_sanity import LinearHead, Readout, audit, compare
+from cbm_sanity.checks.simulate import simulate
 from cbm_sanity.cli.collect import collect, render
 from cbm_sanity.common.estimates import mean_of
 from cbm_sanity.comparison.intervals import SeedMean, interval
-from cbm_sanity.comparison.latex import to_latex
 from cbm_sanity.comparison.simulate import two_methods
 from cbm_sanity.experiments import compare_records
 from cbm_sanity.experiments.parameters import PARAMETERS
 from cbm_sanity.experiments.record import RECORD_TYPE
 from cbm_sanity.experiments.run import Experiment
+from cbm_sanity.report.latex import to_latex
 
 A, B = two_methods(n=300, models=3).values()
 QUICK = "accuracy,retention"
@@ -58,6 +59,24 @@ def test_compare_covers_on_simulated_models():
     assert (np.mean(hits, axis=0) >= 0.92).all() and np.mean(hits) < 0.99
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_three_seeds_show_a_private_code(seed):
+    honest, private = (simulate(seed=seed, fault=fault) for fault in (None, "private code"))
+    result = compare({"honest": honest, "private": private}, figures="retention,swap")
+    assert result.sure["better"].tolist() == ["honest", "honest"]
+    assert (result.differences["low"][0] >= -1) and (result.table["low"][2] >= 0)
+
+
+def test_methods_whose_classes_are_in_another_order():
+    one = simulate(n=300, models=1)
+    order = [2, 0, 1]
+    head = LinearHead(one.heads[0].weight[order], one.heads[0].bias[order])
+    names, labels = np.array(one.class_names), np.argsort(order)[one.labels]
+    other = replace(one, heads=head, labels=labels, class_names=names[order])
+    assert compare({"a": one, "b": other}, figures="accuracy").differences["difference"][0] == 0
+    assert audit(one, reference=other).has_reference
+
+
 def test_the_tables():
     result = compare({"a": A, "b": B, "c": A}, figures=QUICK)
     table, differences = result.table.set_index(["method", "figure"]), result.differences
@@ -70,7 +89,11 @@ def test_the_tables():
         )
         assert low < difference < high
     alone = compare({"a": A, "b": B}, figures="accuracy").differences
-    assert differences.loc[0, "low"] < alone.loc[0, "low"]
+    assert differences.loc[0, "low"] == alone.loc[0, "low"]  # only headline metrics are adjusted
+    three, two = (
+        compare(m, figures="side_channel") for m in ({"a": A, "b": B, "c": A}, {"a": A, "b": B})
+    )
+    assert three.differences.loc[0, "low"] < two.differences.loc[0, "low"]
     against_b = compare({"a": A, "b": B, "c": A}, figures=QUICK, baseline="b").differences
     assert set(against_b["first"]) == {"b"} and len(against_b) == 4
 
@@ -126,7 +149,7 @@ def test_the_command(tmp_path):
     traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     words = ["compare", "joint.npz", "anchored.npz", "--out", "appendix/"]
     done = command("cbm-sanity", *words, cwd=tmp_path, env=traced)
-    assert done.returncode == 0 and "side channel" in done.stdout
+    assert done.returncode == 0 and done.stdout.startswith("Leakage is")
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     found = json.loads((tmp_path / "appendix/comparison.json").read_text())
     assert list(found["methods"]) == ["joint", "anchored"] and len(found["differences"]) >= 8

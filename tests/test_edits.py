@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 
 from cbm_sanity import LinearHead, Readout, audit, edit_test
-from cbm_sanity.checks.concept_table import concept_rows
 from cbm_sanity.cli.main import main
 from cbm_sanity.data import ConceptDataset, Edit, cebab, cub, edited, robots, with_agreement
 from cbm_sanity.data.cub import part_of
+from cbm_sanity.report.answers import concept_rows
 
 NAMES = ["a", "b", "<c>"]
 HEAD = LinearHead([[0, 0, 0], [4, 0, 0]], [0, -2])
@@ -132,9 +132,7 @@ def test_edits_give_class_level_data_a_verdict(tmp_path):
         by_class = replace(before, labels=labels, heads=None, class_names=None)
         assert audit(by_class).checks["grounding"].status == "untestable"
         result = audit(by_class, edited=(before, after))
-        assert concept_rows(result)[before.concept_names[0]][1].word == (
-            "yes" if status == "pass" else "no"
-        )
+        assert {row.name: row.status for row in concept_rows(result)}["a"] == status
         assert result.checks["grounding"].status == status
     result.to_html(tmp_path / "report.html")
     assert "b stands in for a" in (tmp_path / "report.html").read_text()

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
 
 from cbm_sanity import LinearHead, Readout, leakage_test
-from cbm_sanity.checks.leakage.impurity import _held_out, oracle_impurity, purity_matrix
+from cbm_sanity.checks.leakage.scores import _held_out, oracle_impurity, purity_matrix
 from cbm_sanity.checks.simulate import cub_sized, simulate
 
 

@@ -14,7 +14,7 @@ from scipy.special import logit, softmax
 from typer.testing import CliRunner
 
 from cbm_sanity import Readout
-from cbm_sanity.checks.rules import RULES
+from cbm_sanity.checks.verdict.rules import RULES
 from cbm_sanity.cli import main as cli
 from cbm_sanity.data import table
 from cbm_sanity.readout.from_tables import read_predictions
@@ -252,9 +252,14 @@ def test_logits_heads_and_a_reference(run):
     pd.DataFrame(logit(P), IDS, NAMES).iloc[ORDER, ::-1].to_csv("r.csv")
     status, found, _ = run(
         "--predictions p0.csv p1.csv --head h0.npz h1.npz --reference r.csv --truth t.csv "
-        "--scale logit --annotation-error 0.02 --strict"
+        "--scale logit --annotation-error 0.02"
     )
-    assert (status, found["verdict"], found["stand_in_heads"]) == (0, "pass", False)
+    assert (status, found["checks"]["oracle"]["status"], found["stand_in_heads"]) == (
+        0,
+        "pass",
+        False,
+    )
+    assert run("--predictions p.csv --truth t.csv --label-blind")[1]["label_blind"]
     assert found["reference"] and found["annotation_error"] == 0.02
     with pytest.raises(ValueError, match="--scale logit"):
         run("--predictions p0.csv --truth t.csv")
@@ -273,7 +278,7 @@ def test_running_out_of_memory_exits_2(run, monkeypatch, capsys):
     def too_large(*args, **options):
         np.empty(2**60, np.uint8)
 
-    monkeypatch.setattr(type(RULES["concepts"]), "judge", too_large)
+    monkeypatch.setattr(type(RULES["concepts"]), "run", too_large)
     monkeypatch.setattr("warnings.formatwarning", None)
     monkeypatch.setattr(
         "sys.argv", ["cbm-sanity", "audit", "--predictions", "p.csv", "--truth", "t.csv"]

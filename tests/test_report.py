@@ -9,14 +9,15 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from cbm_sanity import LinearHead, Readout, audit, compare
-from cbm_sanity.checks.report import render_report
-from cbm_sanity.checks.report.cases import worst_examples
+from cbm_sanity.checks.doses import simulated
 from cbm_sanity.checks.simulate import simulate
 from cbm_sanity.data import ImageFiles
 from cbm_sanity.experiments.parameters import PARAMETERS
 from cbm_sanity.experiments.run import Experiment
+from cbm_sanity.report.audit import render_report
+from cbm_sanity.report.cases import worst_examples
 
-DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 700}
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 720}
 MARKUP = "<b id=mine>bold</b> & {{ 1 + 1 }}"
 NAMES = [MARKUP, "翼の色", "لون الجناح", "W" * 150, "$x^2$"]
 R = replace(simulate(n=600, k=5, flips=0.01), concept_names=NAMES)
@@ -66,22 +67,34 @@ def test_the_audits_report(result, visit, viewport):
     assert page.inner_text("h1").startswith(f"{MARKUP} on 鳥")
     answers = page.locator(".answer").all_inner_texts()
     assert len(answers) == 4
-    for answer in answers:
-        assert re.search(r"\(\S+ to \S+\); (a concept )?fails (under|over) \d", answer)
+    for name in ("side_channel", "grounding", "concepts", "oracle"):
+        section = page.inner_text(f"#check-{name}")
+        assert re.search(r"\(\S+ to \S+\)", section) and result.checks[name].rule in section
     assert "Two rows were dropped." in page.inner_text("#caveats")
     assert sorted(page.locator("#concepts tbody th").all_inner_texts()) == sorted(NAMES)
     assert texts[worst_examples(R).index[0]] in page.inner_text("#worst figure")
     assert page.locator("#doubted blockquote").count() > 0
-    if viewport == DESKTOP:
-        box = page.locator("#next").bounding_box()
-        assert box["y"] + box["height"] <= viewport["height"]
+    box = page.locator("#next").bounding_box()
+    assert box["y"] + box["height"] <= viewport["height"]
+
+
+def test_a_cheats_first_screen_and_pictures_on_a_phone(visit):
+    cheat = audit(simulated().readout("label in the logits"))
+    pictures = np.random.default_rng(0).random((2000, 8, 8))
+    page = visit(lambda path: cheat.to_html(path, inputs=pictures), PHONE)
+    assert "cannot be taken at their word" in page.inner_text(".lead")
+    assert page.inner_text("#finding").startswith("Leakage gives")
+    box = page.locator("#split").bounding_box()
+    assert box["y"] + box["height"] <= PHONE["height"]
+    page.locator(".zoom summary").first.press("Enter")
+    assert page.locator(".zoom img").first.bounding_box()["width"] == PHONE["width"]
 
 
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext on PATH")
 def test_the_first_printed_page_has_the_answers(result, visit, tmp_path):
     visit(result.to_html, DESKTOP).pdf(path=tmp_path / "report.pdf")
     first, *_ = subprocess.check_output(["pdftotext", "report.pdf", "-"], cwd=tmp_path).split(b"\f")
-    assert b"Are the concepts detected?" in first and b"Do this next." in first
+    assert b"at their word" in first and b"Do this next." in first
 
 
 def test_sorting_and_searching_4700_concepts(visit):
@@ -95,10 +108,11 @@ def test_sorting_and_searching_4700_concepts(visit):
     assert "inconclusive" in page.inner_text("h1") and "untestable" not in page.inner_text("body")
     rows = page.locator("#concepts tbody th")
     assert rows.count() == 50
-    page.get_by_role("button", name="Weight in the head").dblclick()
+    page.get_by_role("button", name="Share of the decisions").dblclick()
     assert rows.first.inner_text() == "word 1234"
     page.get_by_role("searchbox").fill("WORD 4699")
     assert rows.all_inner_texts() == ["word 4699"]
+    assert page.get_by_role("status").inner_text() == "1 of 4700 shown"
     page.get_by_role("searchbox").fill("")
     page.get_by_role("button", name="Show all").click()
     assert rows.count() == 4700

@@ -43,7 +43,7 @@ COLOUR = {
 
 @pytest.fixture(scope="module", params=KINDS, ids="-".join)
 def honest(request):
-    return world(*request.param)
+    return world(*request.param, n=2000)
 
 
 def statuses(readout):
@@ -54,7 +54,7 @@ def test_the_audit_tells_the_honest_model_from_two_cheats(honest):
     assert audit(honest).verdict == "pass"
     private, bypassed = statuses(with_private_code(honest)), statuses(with_bypass(honest))
     assert private["swap"] == private["oracle"] == private["concepts"] == "fail"
-    assert bypassed["identity"] == "fail" and "pass" not in (bypassed["swap"], bypassed["oracle"])
+    assert bypassed["bypass"] == "fail" and "pass" not in (bypassed["swap"], bypassed["oracle"])
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
@@ -82,7 +82,7 @@ def test_a_closure_that_ignores_its_concepts_is_caught():
     readout = world()
     answers = readout.logits(0, readout.probs[0])
     found = statuses(replace(readout, heads=[lambda probs: answers] * 2))
-    assert found["identity"] == "fail" and "pass" not in (found["swap"], found["oracle"])
+    assert found["bypass"] == "fail" and "pass" not in (found["swap"], found["oracle"])
 
 
 def test_every_concept_is_detected_whatever_its_kind(honest):

@@ -10,7 +10,15 @@ from sklearn import metrics
 from sklearn.linear_model import LinearRegression
 from worlds import with_private_code, world
 
-from cbm_sanity import Readout, concept_tests, data, decompose_uncertainty, head_tests, swap_test
+from cbm_sanity import (
+    Readout,
+    audit,
+    concept_tests,
+    data,
+    decompose_uncertainty,
+    head_tests,
+    swap_test,
+)
 from cbm_sanity.common.arrays import read_only
 from cbm_sanity.common.estimates import mean_of
 from cbm_sanity.interventions import intervene
@@ -70,9 +78,6 @@ class Grade(Task):
     def strata(self, labels):
         return labels
 
-    def memberships(self, outputs):
-        return np.eye(3)[self.predict(outputs)]
-
     def merit(self, outputs, labels):
         return -np.abs(outputs[:, 0] - labels)
 
@@ -95,6 +100,7 @@ def test_a_new_task_takes_one_class_and_one_entry(monkeypatch, tmp_path):
     assert swap_test(with_private_code(readout)).retention < 0.6 < swap.retention
     assert concept_tests(readout).figures["balanced_accuracy"] > 0.9
     assert intervene(readout, k=6, strategy="random").accuracy_after == 1
+    assert audit(with_private_code(readout)).checks["swap"].status == "fail"
     for for_classes in (head_tests, decompose_uncertainty):
         with pytest.raises(ValueError, match="this task is grade"):
             for_classes(readout)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['rank_examples', 'explain_example', 'explorer', 'leakage_scores', 'effective_concepts', 'annotation_sheet',
            'read_annotation_sheet', 'SwapResult', 'ConceptResult', 'HeadResult', 'UncertaintyResult', 'WorkedExample',
-           'LeakageResult', 'Gain', 'ScoresResult', 'GroundingResult', 'EditResult', 'EffectiveConcepts', 'AuditResult',
-           'Check', 'Effect', 'Estimate']
+           'LeakageResult', 'Gain', 'ScoresResult', 'SourcesResult', 'GroundingResult', 'EditResult',
+           'EffectiveConcepts', 'AuditResult', 'Check', 'Effect', 'Estimate']
 
 # %% ../../nbs/checks/init.ipynb #293cdaff
 from .audit import AuditResult
@@ -19,10 +19,12 @@ from .interchangeability import HeadResult
 from .leakage.result import LeakageResult
 from .leakage.scores import ScoresResult, leakage_scores
 from .probes import Gain
-from .rule import Check, Effect
 from .sheet import annotation_sheet, read_annotation_sheet
+from .side_channel import SourcesResult
 from .swap import SwapResult
 from .uncertainty import UncertaintyResult
+from .verdict.grade import Effect
+from .verdict.wording import Check
 from .worked_example import WorkedExample, explain_example, rank_examples
 from ..common.estimates import Estimate
 
@@ -42,6 +44,7 @@ _all_ = [
     "LeakageResult",
     "Gain",
     "ScoresResult",
+    "SourcesResult",
     "GroundingResult",
     "EditResult",
     "EffectiveConcepts",

@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from .ranking import Question, RankedPairs, questions, ranked_scores
 from .result import Result
+from .subject import MIN_EXAMPLES, PART, Measurement, Subject, annotated_rows
 from ..common.arrays import Array
 from cbm_sanity.common.display import (
     BLUE,
@@ -23,8 +25,10 @@ from cbm_sanity.common.display import (
     legend_above,
     name_rows,
     plus_minus,
+    progress,
 )
 from ..common.errors import check_number
+from ..common.estimates import Estimate, average
 from ..common.stats import balanced_accuracy, ratio, sample_std
 from ..readout import Readout
 from ..readout.scales import matching_cuts
@@ -33,7 +37,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['Counts', 'count', 'exact_p', 'holm', 'ranking_scores', 'calibration', 'concept_tests', 'ConceptResult']
+__all__ = ['MIN_SIDE', 'Counts', 'count', 'exact_p', 'holm', 'ranking_scores', 'calibration', 'concept_tests', 'ConceptResult',
+           'concept_aurocs', 'measure_concepts']
 
 # %% ../../nbs/checks/concepts.ipynb #45df1ccd
 class Counts(NamedTuple):
@@ -305,3 +310,37 @@ class ConceptResult(Result):
         ax.set_xlim(min(0.45, ax.get_xlim()[0]), 1.02)
         legend_above(ax)
         return ax
+
+# %% ../../nbs/checks/concepts.ipynb #37962806
+MIN_SIDE = 10
+
+
+def _is_judgeable(question: Question, units: Array) -> bool:
+    sides = (np.bincount(units, question.answers == value) for value in (0, 1))
+    return all(np.count_nonzero(side) >= MIN_SIDE for side in sides)
+
+
+def concept_aurocs(scores: list[Array], asked: list[Question]) -> list[Estimate]:
+    "One concept's AUROC in each model, from their N × K scores."
+    ranked = [(k, RankedPairs(answers, np.zeros(len(answers), int))) for k, answers in asked]
+    weights = [pairs.weight for _, pairs in ranked]
+    return [average([pairs.auroc(own[:, k]) for k, pairs in ranked], weights) for own in scores]
+
+
+def measure_concepts(subject: Subject) -> Measurement:
+    readout, units = subject.readout, subject.units
+    if annotated_rows(readout.concepts).sum() < MIN_EXAMPLES:
+        return Measurement(gap="annotations")
+    scores = [np.asfortranarray(ranked_scores(readout, m)) for m in subject.models]  # by column
+    weights = [np.bincount(readout.schema.owners, each.shares) for each in subject.reliance]
+    totals, n_judged, rows = [Estimate(0, np.zeros(len(units)))] * len(scores), 0, []
+    concepts = progress(questions(readout, readout.concepts), desc="Ranking concepts")
+    for place, (name, asked) in enumerate(concepts):
+        numbers = [(np.nan, np.nan)] * len(scores)
+        if asked := [question for question in asked if _is_judgeable(question, units)]:
+            aurocs = concept_aurocs(scores, asked)
+            totals = [total + auroc for total, auroc in zip(totals, aurocs, strict=True)]
+            numbers, n_judged = [(each.value, each.error(units)) for each in aurocs], n_judged + 1
+        rows += [(m, "concept", name, weights[m][place], *numbers[m]) for m in subject.models]
+    models = {m: total / n_judged for m, total in enumerate(totals) if n_judged}
+    return Measurement(models, pd.DataFrame(rows, columns=PART), gap="rare values")

@@ -16,11 +16,11 @@ from numpy.typing import ArrayLike
 
 from .probes import N_FOLDS, deal_folds
 from .result import Result
-from .rule import MIN_EXAMPLES, with_interval
+from .subject import MIN_EXAMPLES
 from ..common.arrays import Array, to_numbers
 from ..common.display import BLUE, GREY, axes, legend_above, progress
 from ..common.errors import check_count
-from ..common.estimates import Estimate, average
+from ..common.estimates import Estimate, average, with_interval
 from ..common.stats import standardized
 from ..readout import Readout
 from ..readout.tasks import Task
@@ -86,7 +86,7 @@ def sparse_heads(inputs: Array, targets: Array, task: Task, necs: Sequence[int])
 # %% ../../nbs/checks/effective.ipynb #ff1a744a
 def _targets(readout: Readout) -> Array:
     "The beliefs (N × Y) of a head that is always right."
-    if readout.task == "classification":
+    if readout.target.has_classes:
         return (readout.labels[:, None] == np.unique(readout.labels)).astype(float)
     return readout.labels.reshape(len(readout.labels), -1).astype(float)
 
@@ -318,7 +318,7 @@ def effective_concepts(
         row: dict[str, float] = {"nec": nec}
         estimates = {"concepts": concepts, "random": random, "lead": concepts - random}
         for name, estimate in estimates.items():
-            row |= with_interval(name, estimate.value, *estimate.interval(readout.units))
+            row |= with_interval(name, estimate, readout.units)
         rows.append(row)
     models = range(len(readout.heads))
     own = [(own_nec(readout, m), readout.accuracy(m, readout.probs[m])) for m in models]

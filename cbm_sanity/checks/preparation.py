@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
@@ -17,8 +18,9 @@ from ..common.arrays import Array
 from ..readout import Readout
 
 # %% auto #0
-__all__ = ['SIZE_LIMITS', 'MAX_ROWS', 'MAX_CELLS', 'MIN_ROWS', 'MIN_DISTINCT_ROWS', 'COLUMNS_TRIED', 'SAME_LABEL', 'NARROW',
-           'noted', 'check_size', 'sampled_rows', 'with_copies_grouped', 'counts_from_one', 'with_narrow_scores_noted']
+__all__ = ['SIZE_LIMITS', 'MAX_ROWS', 'MAX_CELLS', 'MIN_ROWS', 'MIN_DISTINCT_ROWS', 'COLUMNS_TRIED', 'MOST_DIFFERING', 'NARROW',
+           'noted', 'check_size', 'sampled_rows', 'with_copies_grouped', 'counts_from_one', 'with_narrow_scores_noted',
+           'labels_like']
 
 # %% ../../nbs/checks/preparation.ipynb #c1592bd3
 def noted(readout: Readout, note: str, **changes: object) -> Readout:
@@ -68,7 +70,7 @@ def _merged(first: Array, second: Array) -> Array:
     return connected_components(graph)[1]
 
 # %% ../../nbs/checks/preparation.ipynb #acdf6d4c
-MIN_DISTINCT_ROWS, COLUMNS_TRIED, SAME_LABEL = 50, 200, 0.99
+MIN_DISTINCT_ROWS, COLUMNS_TRIED, MOST_DIFFERING = 50, 200, 0.01
 
 
 def with_copies_grouped(readout: Readout) -> Readout:
@@ -81,9 +83,14 @@ def with_copies_grouped(readout: Readout) -> Readout:
     columns = chain.from_iterable(model.T for model in readout.probs)
     n_values = max(len(np.unique(column)) for column in islice(columns, COLUMNS_TRIED))
     is_fine_grained = len(firsts) >= MIN_DISTINCT_ROWS and n_values >= len(firsts) / 2
-    has_one_label = (readout.labels == readout.labels[firsts[copies]]).mean() > SAME_LABEL
+    originals = firsts[copies]
+    repeats = np.flatnonzero(originals != np.arange(len(copies)))
+    has_one_truth = all(
+        (np.abs(1.0 * truth[repeats] - truth[originals[repeats]]) > 0).mean() < MOST_DIFFERING
+        for truth in (readout.labels, readout.concepts)
+    )
     groups = _merged(readout.units, copies)
-    if not (is_fine_grained and has_one_label) or groups.max() == readout.units.max():
+    if not (is_fine_grained and has_one_truth) or groups.max() == readout.units.max():
         return readout
     n_repeats = len(scores) - len(firsts)
     note = f"{n_repeats:,} of the {len(scores):,} rows repeat another, and count as one with it."
@@ -92,7 +99,7 @@ def with_copies_grouped(readout: Readout) -> Readout:
 # %% ../../nbs/checks/preparation.ipynb #93d75180
 def counts_from_one(readout: Readout) -> bool:
     "Whether the first head would be far more accurate if every label were one lower."
-    if not readout.heads or readout.task != "classification" or readout.labels.min() != 1:
+    if not readout.heads or not readout.target.has_classes or readout.labels.min() != 1:
         return False
     guesses = readout.predict(0, readout.probs[0])
     as_given = (guesses == readout.labels).mean()
@@ -115,3 +122,13 @@ def with_narrow_scores_noted(readout: Readout) -> Readout:
         f"All the probabilities lie between {lowest:.3f} and {highest:.3f}, and are corrected to 0 "
         "and 1. If they are similarities or other scores, pass scale='score'.",
     )
+
+# %% ../../nbs/checks/preparation.ipynb #782c2b61
+def labels_like(readout: Readout, other: Readout) -> Array:
+    "A readout's labels, numbered as the other's are if it has the same classes."
+    if set(readout.class_names) != set(other.class_names):
+        return readout.labels
+    places = pd.Index(other.class_names).get_indexer(readout.class_names)
+    if readout.target.has_classes:
+        return places[readout.labels]
+    return readout.labels[:, np.argsort(places)] if readout.labels.ndim > 1 else readout.labels

@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +20,12 @@ from ..common.estimates import mean_of
 from ..common.stats import standardized
 from ..readout import Readout
 from ..readout.heads import BoundHead, Head, LinearHead, NetworkHead, widened
+from ..readout.tasks import Task
 
 # %% auto #0
-__all__ = ['MAX_FITTED_WEIGHTS', 'N_FOLDS', 'fit_discriminant', 'fit_probe', 'deal_folds', 'balancing_weights', 'HeldOutHead',
-           'held_out_head', 'held_out_predictions', 'with_stand_ins', 'Gain', 'held_out_hits', 'probe_gain']
+__all__ = ['MAX_FITTED_WEIGHTS', 'Fit', 'N_FOLDS', 'fit_discriminant', 'fit_probe', 'deal_folds', 'balancing_weights',
+           'HeldOutHead', 'cross_fitted', 'held_out_head', 'held_out_predictions', 'with_stand_ins', 'Gain',
+           'held_out_hits', 'probe_gain']
 
 # %% ../../nbs/checks/probes.ipynb #f783a53c
 MAX_FITTED_WEIGHTS = 10**6
@@ -80,11 +83,13 @@ def _fit_number(features: Array, labels: Array, n_outputs: int, weights: Array |
     return _one_layer(model.coef_[None], np.array([model.intercept_]))
 
 
-_PROBES: dict[str, Callable[[Array, Array, int, Array | None], Head]] = {
-    "classification": fit_probe,
-    "multilabel": _fit_labels,
-    "regression": _fit_number,
-}
+Fit = Callable[[Array, Array, int, Array | None], Head]
+
+
+def _fit_for(task: Task) -> Fit:
+    if task.has_classes:
+        return fit_probe
+    return _fit_labels if task.is_discrete else _fit_number
 
 # %% ../../nbs/checks/probes.ipynb #5f2dec71
 N_FOLDS = 4
@@ -127,18 +132,24 @@ class HeldOutHead(BoundHead):
         return np.concatenate(parts)[np.argsort(rows_by_fold)]
 
 # %% ../../nbs/checks/probes.ipynb #278eb43c
+def cross_fitted(
+    fit: Fit, features: Array, labels: Array, n_outputs: int, folds: Array, weights: Array | None
+) -> Iterator[Head]:
+    "For each fold in turn, a probe that was fitted on the others."
+    for fold in progress(range(N_FOLDS), desc="Probing"):
+        seen = folds != fold
+        seen_weights = None if weights is None else weights[seen]
+        yield fit(features[seen], labels[seen], n_outputs, seen_weights)
+
+
 def held_out_head(readout: Readout, features: Array, weights: Array | None = None) -> HeldOutHead:
     "Probes from N × D features to a readout's labels."
     folds = deal_folds(readout.units, readout.target.strata(readout.labels))
     centre, spread = features.mean(axis=0), features.std(axis=0)
     spread = np.maximum(spread, max(spread.max() / 10, 1e-12))  # a flat feature stays small
-    fit, n_outputs = _PROBES[readout.task], max(len(readout.class_names), 2)
-    probes = []
-    for fold in progress(range(N_FOLDS), desc="Probing"):
-        seen = folds != fold
-        seen_weights = None if weights is None else weights[seen]
-        standard = (features[seen] - centre) / spread
-        probes.append(fit(standard, readout.labels[seen], n_outputs, seen_weights))
+    fit, n_outputs = _fit_for(readout.target), max(len(readout.class_names), 2)
+    standard = (features - centre) / spread
+    probes = cross_fitted(fit, standard, readout.labels, n_outputs, folds, weights)
     return HeldOutHead(tuple(probes), centre, spread, folds)
 
 
@@ -152,7 +163,7 @@ def with_stand_ins(readout: Readout) -> Readout:
     if readout.heads:
         return readout
     heads = [held_out_head(readout, scores) for scores in readout.probs]
-    is_one_class = readout.task == "classification" and len(readout.class_names) < 2
+    is_one_class = readout.target.has_classes and len(readout.class_names) < 2
     names: Any = None if is_one_class else readout.class_names  # None numbers them anew
     return replace(readout, heads=heads, class_names=names, head_output="logits")
 
@@ -185,33 +196,23 @@ class Gain(NamedTuple):
     interval: tuple[float, float]
 
 # %% ../../nbs/checks/probes.ipynb #963daa5d
-def held_out_hits(
-    features: Array, labels: Array, seed: int, *, folds: int = N_FOLDS, units: Array | None = None
-) -> Array:
-    "Whether a probe that saw none of a row's group classifies it rightly, in so many `folds`."
-    units = np.arange(len(labels)) if units is None else units
-    fold_of_unit = np.random.default_rng(seed).permutation(units.max() + 1) % N_FOLDS
-    hits = np.full(len(labels), np.nan)  # and NaN stays in the folds that are left out
-    for fold in progress(range(folds), desc="Probing"):
-        held = fold_of_unit[units] == fold
-        probe = fit_probe(features[~held], labels[~held], labels.max() + 1)
+def held_out_hits(features: Array, labels: Array, units: Array, n_folds: int = N_FOLDS) -> Array:
+    "Whether a probe that saw none of a row's group classifies it rightly; NaN past `n_folds`."
+    folds, hits = deal_folds(units, labels), np.full(len(labels), np.nan)
+    probes = cross_fitted(fit_probe, features, labels, labels.max() + 1, folds, None)
+    for fold, probe in enumerate(islice(probes, n_folds)):
+        held = folds == fold
         hits[held] = probe(features[held]).argmax(axis=1) == labels[held]
     return hits
 
-# %% ../../nbs/checks/probes.ipynb #0328ee5e
+
 def probe_gain(
-    concepts: Array,
-    scores: Array,
-    labels: Array,
-    seed: int,
-    units: Array | None = None,
-    folds: int = N_FOLDS,
+    concepts: Array, scores: Array, labels: Array, units: Array, n_folds: int = N_FOLDS
 ) -> Gain:
-    "What `scores` add to features of the `concepts`, on the rows of so many `folds`."
-    units = np.arange(len(labels)) if units is None else units
+    "What `scores` add to features of the `concepts`, on the rows of so many folds."
     with_scores = np.hstack([concepts, standardized(scores)])
-    without = held_out_hits(concepts, labels, seed, folds=folds, units=units)
-    both = held_out_hits(with_scores, labels, seed, folds=folds, units=units)
+    without = held_out_hits(concepts, labels, units, n_folds)
+    both = held_out_hits(with_scores, labels, units, n_folds)
     held = ~np.isnan(without)
     held_units = np.unique(units[held], return_inverse=True)[1]
     interval = mean_of(both[held] - without[held]).interval(held_units)

@@ -86,19 +86,12 @@ def _above_cuts(column: int, grades: Array) -> list[Question]:
 
 def questions(readout: Readout, truth: Array) -> Iterator[tuple[str, list[Question]]]:
     "Each concept's name and its questions, for N × K annotations."
-    leaders = {columns[0]: name for name, columns in readout.schema.categories.items()}
-    members = {k for columns in readout.schema.categories.values() for k in columns}
     graded = set(readout.graded)
-    for k, name in enumerate(readout.concept_names):
-        if k in leaders:
-            yield (
-                leaders[k],
-                [Question(j, truth[:, j]) for j in readout.schema.categories[leaders[k]]],
-            )
-        elif name in graded:
-            yield name, _above_cuts(k, truth[:, k])
-        elif k not in members:
-            yield name, [Question(k, truth[:, k])]
+    for name, columns in readout.schema.whole_concepts.items():
+        if name in graded:
+            yield name, _above_cuts(columns[0], truth[:, columns[0]])
+        else:
+            yield name, [Question(k, truth[:, k]) for k in columns]
 
 
 def ranked_scores(readout: Readout, model: int) -> Array:

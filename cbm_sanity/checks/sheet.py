@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import binom
 
-from .detection import MIN_JUDGED, MIN_SIDE
+from .concepts import MIN_SIDE
 from .probes import with_stand_ins
-from .rule import MIN_EXAMPLES
+from .subject import MIN_EXAMPLES
 from ..common.arrays import Array
 from ..common.display import progress, spreadsheet_text
 from ..common.errors import check_choice, check_count, listing
@@ -217,7 +217,7 @@ def annotation_sheet(
     check_choice("ending of a sheet's name,", target.suffix.lower(), _WRITERS)
     if target.exists():
         raise FileExistsError(f"{target} exists, and may hold answers. Choose another name.")
-    n_items = min(MIN_JUDGED, n_possible) if n_concepts is None else n_concepts
+    n_items = min(5, n_possible) if n_concepts is None else n_concepts
     check_count("n_concepts", n_items, 1, n_possible)
     check_count("n_answers", n_answers, MIN_EXAMPLES * n_items, 100_000)
     n_units = readout.units.max() + 1

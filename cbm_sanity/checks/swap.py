@@ -5,16 +5,21 @@
 # %% ../../nbs/05_swap.ipynb #598ade20
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import permutations
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
+from .bypass import bypassed_shares
 from .result import Result
+from .subject import Measurement, Subject
 from ..common.arrays import Array
 from ..common.display import RED, axes, plot_text, plus_minus
+from ..common.estimates import Estimate, average
 from ..common.stats import ratio, sample_std
 from ..readout import Readout
 
@@ -22,8 +27,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['swap_matrix', 'drops', 'retentions', 'off_diagonal', 'oracle_head_accuracy', 'agreement_with', 'majority_guess',
-           'jackknife_interval', 'swap_test', 'SwapResult']
+__all__ = ['SHARED_START', 'swap_matrix', 'drops', 'retention', 'retentions', 'off_diagonal', 'oracle_head_accuracy',
+           'agreement_with', 'majority_guess', 'jackknife_interval', 'swap_test', 'SwapResult', 'retained',
+           'pseudo_values', 'is_one_detector', 'measure_swap']
 
 # %% ../../nbs/05_swap.ipynb #0af27050
 def swap_matrix(readout: Readout) -> Array:
@@ -38,9 +44,14 @@ def drops(accuracy: Array) -> Array:
     return np.diag(accuracy) - accuracy
 
 
+def retention(swapped: Any, own: Any) -> Any:
+    "ρ, of arrays or of estimates."
+    return swapped / own
+
+
 def retentions(accuracy: Array) -> Array:
     "ρ for each detector (row) and head (column); NaN for a head that is never right."
-    return ratio(accuracy, np.diag(accuracy))
+    return retention(accuracy, np.where(np.diag(accuracy), np.diag(accuracy), np.nan))
 
 
 def off_diagonal(matrix: Array) -> Array:
@@ -282,3 +293,53 @@ def heat_map(
         ax.set_xticks(np.arange(len(names)) + 0.5, on_two_lines, rotation=0)
     ax.tick_params(axis="y", rotation=0)
     return ax
+
+# %% ../../nbs/05_swap.ipynb #1a42450f
+def retained(subject: Subject, metric: Callable[[Array], Estimate]) -> Measurement:
+    "Retention by a `metric` of predictions, among the models that have any of it."
+    if len(subject.models) < 2:
+        return Measurement(gap="one model", applies=False)
+    own = dict(enumerate(map(metric, subject.predictions)))
+    models = [m for m in own if subject.is_positive(own[m])]
+    if len(models) < 2:
+        return Measurement(gap="skill")
+    sums: dict[int, Estimate] = {}
+    for head, detector in permutations(models, 2):
+        swapped = metric(subject.headed.predict(head, subject.readout.probs[detector]))
+        sums |= {m: retention(swapped, own[head]) + sums.get(m, 0) for m in (head, detector)}
+    by_model = {m: total / (2 * len(models) - 2) for m, total in sums.items()}
+    return Measurement(by_model, seeds=pseudo_values(list(by_model.values())))
+
+
+def pseudo_values(by_model: list[Estimate]) -> list[Estimate]:
+    "From each model's mean over its pairs. Two models have only one pair, and so one value."
+    n_models, mean = len(by_model), average(by_model)
+    if n_models < 3:
+        return [mean]
+    return [mean + (each - mean) * (2 * (n_models - 1) / (n_models - 2)) for each in by_model]
+
+# %% ../../nbs/05_swap.ipynb #64285480
+SHARED_START = "Every seed started from the same detector, so a swap between them proves nothing."
+
+
+def is_one_detector(readout: Readout) -> bool:
+    "Whether all the models' scores are nearly the same."
+    first, scatter, distance = readout.probs[0], 0.0, 0.0
+    fired = readout.decisions(0)
+    for side in (fired, ~fired):
+        counts = np.maximum(side.sum(axis=0), 1)
+        means = (first * side).sum(axis=0, dtype=float) / counts
+        scatter += (np.square(first - means.astype(first.dtype)) * side).sum(dtype=float)
+    for other in readout.probs[1:]:
+        distance = max(distance, np.square(first - other).sum(dtype=float))
+    return bool(distance <= 0.02 * 2 * scatter)
+
+
+def measure_swap(subject: Subject) -> Measurement:
+    found = retained(subject, subject.skill)
+    if not found.models:
+        return found
+    is_moot = SHARED_START in subject.readout.notes or is_one_detector(subject.readout)
+    gaps = {"one detector": dict.fromkeys(found.models, 1.0 * is_moot)}
+    gaps["bypass"] = bypassed_shares(subject)
+    return Measurement.with_gaps(found.models, gaps, seeds=found.seeds, applies=not is_moot)

@@ -17,7 +17,7 @@ import typer
 from typer.core import TyperCommand
 
 from ..checks.audit import audit
-from ..checks.rules import read_thresholds
+from ..checks.verdict.rules import read_thresholds
 from .edits import read_edited
 from cbm_sanity.cli.flags import (
     check_outputs,
@@ -180,9 +180,12 @@ def audit_command(
     head: Annotated[Files, _option("A linear head's weights, one per model.")] = None,
     class_names: Annotated[Word, _option("The class of each of a head's outputs.", "NAMES")] = None,
     reference: Annotated[Files, _option("Detectors that never saw the label.")] = None,
+    label_blind: Annotated[
+        bool, typer.Option("--label-blind", help="These detectors never saw the label.")
+    ] = False,
     edited: Annotated[Files, _option("A readout of edits; or twice: before, then after.")] = None,
     annotation_error: Annotated[
-        float | None, _option("The share of annotations known to be wrong.", "SHARE")
+        float | None, _option("The share of annotations that may be wrong.", "SHARE")
     ] = None,
     report: Annotated[File, _option("Write an HTML report here.")] = None,
     inputs: Annotated[File, _option("For the report: pictures, or texts.", "PATH")] = None,
@@ -212,6 +215,7 @@ def audit_command(
     result = audit(
         readout,
         reference=blind,
+        label_blind=label_blind,
         edited=read_edited(edited or []),
         annotation_error=annotation_error,
         thresholds=limits,

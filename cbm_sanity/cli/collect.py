@@ -15,17 +15,17 @@ from typing import Annotated, Any
 import pandas as pd
 import typer
 
-from ..checks.rules import RULES
+from ..checks.verdict.rules import RULES
 from ..common.display import format_cell, format_setting, spreadsheet_text
 from ..common.errors import as_list, check_choice
 from ..common.files import write_text
-from ..comparison.latex import tabulars
 from ..experiments.record import load_records, records_table, warn_of_mixed_data
+from ..report.latex import tabulars
 
 # %% ../../nbs/cli/collect.ipynb #62fb4362
 _FIRST = (
     "notebook", "dataset", "task", "family", "regime", "lam", "verdict", "matched", "swapped",
-    "drop", "retention", "oracle_head", "agreement", "balanced_accuracy",
+    "drop", "retention", "oracle_head", "agreement", "balanced_accuracy", "leakage", "seen",
     *RULES,
 )  # fmt: skip
 _SPREADS = ("", "_std", "_low", "_high")

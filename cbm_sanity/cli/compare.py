@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..comparison.appendix import check_folder
 from ..comparison.core import compare
 from ..experiments.compare import compare_records
 from ..readout import Readout
+from ..report.appendix import check_folder
 
 # %% ../../nbs/cli/compare.ipynb #49c63f64
 def _file_names(paths: Sequence[Path], given: Sequence[str]) -> list[str]:

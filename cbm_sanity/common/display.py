@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'SKY', 'GREY', 'PALETTE', 'escape', 'spreadsheet_text', 'format_cell',
-           'format_setting', 'markdown_table', 'show', 'plus_minus', 'axes', 'render_png', 'png_url', 'legend_above',
-           'name_rows', 'plot_text', 'grouped_bars', 'announce', 'plain_warning', 'progress']
+__all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'SKY', 'GREY', 'PALETTE', 'STATUS_COLORS', 'escape', 'spreadsheet_text',
+           'format_cell', 'format_setting', 'markdown_table', 'show', 'plus_minus', 'axes', 'render_png', 'png_url',
+           'legend_above', 'name_rows', 'plot_text', 'grouped_bars', 'announce', 'plain_warning', 'progress',
+           'plot_intervals', 'plot_statuses']
 
 # %% ../../nbs/common/display.ipynb #0cb30aeb
 _MARKUP = re.compile(
@@ -232,3 +233,38 @@ def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
     "A tqdm bar that appears after a second and leaves nothing behind."
     defaults = {"leave": False, "delay": 1, "file": _progress_stream()}
     return tqdm(items, **(defaults | options))
+
+# %% ../../nbs/common/display.ipynb #6ffa62e1
+def plot_intervals(rows: pd.DataFrame, label: str, ax: Axes | None = None) -> Axes:
+    "For each `name`, a dot at its `value`, on a line from `low` to `high`."
+    ax = axes(ax, (6.5, 1.3 + 0.22 * len(rows)))
+    heights = np.arange(len(rows))
+    ax.hlines(heights, rows["low"], rows["high"], color=BLUE)
+    ax.plot(rows["value"], heights, "o", color=BLUE, ms=5, label="estimate and interval")
+    name_rows(ax, rows["name"])
+    ax.set(xlabel=label, ylim=(max(len(rows), 1) - 0.5, -0.5))
+    return ax
+
+
+STATUS_COLORS = {"pass": BLUE, "warn": ORANGE, "fail": RED, "untestable": "#DDDDDD"}
+
+
+def plot_statuses(statuses: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    "A grid of statuses. A cell may hold a list of them, which are drawn side by side."
+    n_rows, n_columns = statuses.shape
+    ax = axes(ax, (1.8 + 0.62 * n_columns, 0.9 + 0.36 * n_rows))
+    for (row, column), cell in np.ndenumerate(statuses.to_numpy()):
+        found = [cell] if isinstance(cell, str) else list(cell)
+        width = 0.92 / len(found)
+        lefts = column - 0.46 + width * np.arange(len(found))
+        ax.barh(row, width, 0.86, lefts, color=[STATUS_COLORS[status] for status in found])
+        text = "/".join(dict.fromkeys(found)).replace("untestable", "–")
+        ink = "white" if set(found) <= {"pass", "fail"} else "black"
+        size = 9 if len(set(found)) == 1 else 6.5
+        ax.text(column, row, text, color=ink, ha="center", va="center", size=size)
+    ax.set_xticks(range(n_columns), [name.replace("_", "\n") for name in statuses], size=8)
+    name_rows(ax, statuses.index)
+    ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    ax.spines[:].set_visible(False)
+    ax.set(xlim=(-0.5, n_columns - 0.5), ylim=(n_rows - 0.5, -0.5))
+    return ax

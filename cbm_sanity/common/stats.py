@@ -6,12 +6,14 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy import sparse
 from scipy.special import entr
 
 from .arrays import Array, present
 
 # %% auto #0
-__all__ = ['binary_entropy', 'symbol_entropies', 'ratio', 'balanced_accuracy', 'right_tail', 'sample_std', 'standardized']
+__all__ = ['binary_entropy', 'symbol_entropies', 'ratio', 'balanced_accuracy', 'right_tail', 'sample_std', 'standardized',
+           'stratum_sums']
 
 # %% ../../nbs/common/stats.ipynb #7d774d5d
 def binary_entropy(probs: Array) -> Array:
@@ -57,3 +59,10 @@ def sample_std(values: Array) -> float:
 def standardized(columns: Array) -> Array:
     "Columns with mean 0 and variance 1; a constant one becomes 0."
     return (columns - columns.mean(axis=0)) / np.maximum(columns.std(axis=0), 1e-9)
+
+# %% ../../nbs/common/stats.ipynb #dd6f56e2
+def stratum_sums(values: Array, strata: Array) -> Array:
+    "The sums of N × J values in each stratum."
+    n_examples = len(strata)
+    members = (np.ones(n_examples, np.float32), strata, np.arange(n_examples + 1))
+    return sparse.csc_array(members, shape=(strata.max() + 1, n_examples)) @ values

@@ -11,67 +11,61 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ..checks.probes import with_stand_ins
-from ..checks.rule import MIN_EXAMPLES
-from ..checks.subject import Subject
+from ..checks.subject import MIN_EXAMPLES, Measurement, Subject
+from ..checks.verdict.grade import MOST
+from ..checks.verdict.wording import GAPS
 from ..common.display import progress
 from ..common.errors import as_list, check_choice, check_count, check_number, listing
-from cbm_sanity.comparison.figures import (
-    Figure,
-    Measured,
-    comparison_limits,
-    figure_names,
-    measure,
-)
 from .intervals import SeedMean, interval
+from .metrics import Metric, metrics_for
 from .pairing import paired
 from .result import ALPHA, Comparison
 from .settings import Settings
 from ..readout import Readout
+from ..readout.tasks import TASKS
 
 # %% auto #0
 __all__ = ['Means', 'MAX_METHODS', 'check_methods', 'read_figures', 'compare']
 
 # %% ../../nbs/comparison/compare.ipynb #debe1f77
-Means = Mapping[tuple[str, str], SeedMean]  # by method and figure
+Means = Mapping[tuple[str, str], SeedMean]  # by method and metric
 
 
-def _values(means: Means, methods: Sequence[str], figures: Mapping[str, Figure]) -> pd.DataFrame:
+def _values(means: Means, methods: Sequence[str], metrics: Mapping[str, Metric]) -> pd.DataFrame:
     rows = []
     for method in methods:
-        for name, figure in figures.items():
-            numbers = np.full(3, np.nan)
+        for name, metric in metrics.items():
+            numbers = np.nan, np.nan, np.nan
             if (method, name) in means:
-                numbers = np.array(interval(means[method, name], alpha=ALPHA))
-            if name in ("accuracy", "concepts"):  # which cannot leave their range
-                lowest = -np.inf if figure.means == "R²" else 0
-                numbers = np.clip(numbers, lowest, 1)
+                numbers = interval(means[method, name], alpha=ALPHA, limits=metric.limits)
             rows.append((method, name, *numbers))
     return pd.DataFrame(rows, columns=["method", "figure", "value", "low", "high"])
 
 
 def _differences(
-    means: Means, pairs: Sequence[tuple[str, str]], figures: Mapping[str, Figure]
+    means: Means, pairs: Sequence[tuple[str, str]], metrics: Mapping[str, Metric]
 ) -> pd.DataFrame:
     asked = [
-        (first, second, name)
+        (first, second, metric)
         for first, second in pairs
-        for name in figures
+        for name, metric in metrics.items()
         if (first, name) in means and (second, name) in means
     ]
-    alpha = ALPHA / max(len(asked), 1)
-    rows = []
-    for first, second, name in asked:
-        numbers = interval(means[second, name], minus=means[first, name], alpha=alpha)
-        rows.append((first, second, name, *numbers))
+    n_headline, rows = sum(metric.is_headline for *_, metric in asked), []
+    for first, second, metric in asked:
+        alpha = ALPHA / n_headline if metric.is_headline else ALPHA
+        both = means[second, metric.name], means[first, metric.name]
+        rows.append(
+            (first, second, metric.name, *interval(*both, alpha=alpha, limits=metric.limits))
+        )
     return pd.DataFrame(rows, columns=["first", "second", "figure", "difference", "low", "high"])
 
 # %% ../../nbs/comparison/compare.ipynb #0ebe7d75
-def _remarks(readout: Readout, found: Mapping[str, Measured]) -> list[str]:
-    "What a reader must know about one method's figures."
+def _remarks(readout: Readout, found: Mapping[str, Measurement]) -> list[str]:
+    "What a reader must know about one method's metrics."
     n_seeds, remarks = len(readout.probs), list(readout.notes)
     if not readout.heads:
-        remarks.append("No heads were given, so the figures of the heads describe stand-ins.")
+        remarks.append("No heads were given, so the accuracies are those of stand-ins.")
     if n_seeds == 1:
         remarks.append(
             "With one seed, the intervals count only the test examples. They leave out how much "
@@ -82,17 +76,14 @@ def _remarks(readout: Readout, found: Mapping[str, Measured]) -> list[str]:
             "Two seeds say little about their spread, so the intervals are rough. Those of "
             "retention and swap rest on one pair, and leave out the seeds."
         )
-    if sum(seed.value for seed in found.get("side_channel", Measured()).seeds) > 0:
-        remarks.append(
-            "A positive side_channel is measured against a probe fitted to these examples. "
-            "Its interval does not count that probe's own luck, and can be too narrow."
-        )
     for name, measured in found.items():
-        if not measured.seeds:
-            remarks.append(f"{name} was not measured. {measured.lacking}")
-        elif measured.lacking:
-            share = f"{len(measured.seeds)} of the {n_seeds} seeds"
-            remarks.append(f"{name} rests on {share}. For the others: {measured.lacking}")
+        is_blind = min(measured.untested.values(), default=0) > 1 - MOST
+        if not measured.models:
+            remarks.append(f"{name} was not measured. {GAPS[measured.gap][0]}")
+        elif len(measured.models) < n_seeds:
+            remarks.append(f"{name} rests on {len(measured.models)} of the {n_seeds} seeds.")
+        elif is_blind:
+            remarks.append(f"A good value of {name} says little. {GAPS[measured.gap][0]}")
     return remarks
 
 
@@ -122,12 +113,11 @@ def check_methods(names: Sequence[str], baseline: str | None) -> None:
 
 
 def read_figures(figures: str | Sequence[str] | None) -> list[str]:
-    "The names of the figures that were asked for; by default, all."
-    if figures is None:
-        return figure_names()
-    names = list(dict.fromkeys(as_list(figures)))
+    "The names of the metrics that were asked for; by default, all."
+    known = list(metrics_for(TASKS["classification"]))
+    names = known if figures is None else list(dict.fromkeys(as_list(figures)))
     for name in names or [""]:  # asking for none is refused too
-        check_choice("figure", name, figure_names())
+        check_choice("figure", name, known)
     return names
 
 
@@ -151,7 +141,7 @@ def compare(
     annotation_error: float | None = None,
     seed: int = 0,
 ) -> Comparison:
-    """Compare methods on accuracy and on each of the audit's effects, with paired intervals.
+    """Compare methods on accuracy and on the audit's measurements, with paired intervals.
 
     Parameters
     ----------
@@ -162,16 +152,16 @@ def compare(
         The method that the others are compared with. None compares all pairs, which widens the
         intervals.
     figures
-        Some of `accuracy`, `retention`, `concepts`, `grounding`, `swap`, `oracle`, `identity`,
-        `side_channel` and `bypass`, as a list or separated by commas. None takes all, but `bypass`
-        only if a head reads more than its concepts.
+        The metrics, as a list or separated by commas: `side_channel` (leakage), `bypass`,
+        `grounding` (seen), `accuracy`, `retention`, or another check's name. None takes all, but
+        `bypass` only if a head reads more than its concepts.
     data
         The data set's name, for captions and the paragraph of methods.
     settings
         Each method's training settings, as in `{"joint": {"lam": 0.1}}`. They go into that
         paragraph, and a number that varies among them gives a curve.
     annotation_error
-        The share of annotations that are known to be wrong, as in `audit`.
+        The share of annotations that may be wrong, as in `audit`.
     seed
         For the random draws of the checks.
 
@@ -206,21 +196,19 @@ def compare(
     if units.max() + 1 < MIN_EXAMPLES:
         raise ValueError(f"compare needs {MIN_EXAMPLES} independent examples. Test on more.")
 
-    limits = comparison_limits()
-    means, found_figures, remarks = {}, {}, {}
+    metrics, means, remarks = metrics_for(readouts[methods[0]].target), {}, {}
     for method, readout in progress(readouts.items(), desc="Comparing"):
-        subject = Subject(with_stand_ins(readout), limits, seed, annotation_error=annotation_error)
-        found = dict(measure(subject, names))
+        subject = Subject(readout, seed, annotation_error)
+        found = {name: metrics[name].measure(subject) for name in names}
         remarks[method] = _remarks(readout, found)
         for name, measured in found.items():
-            if measured.figure and measured.seeds:
-                found_figures[name] = measured.figure
-                means[method, name] = SeedMean.of(measured.seeds, units)
+            if seeds := measured.seeds or list(measured.models.values()):
+                means[method, name] = SeedMean.of(seeds, units)
     notes = _notes(readouts, remarks)
     if not means:
         raise ValueError(f"None of {listing(names)} can be measured. {' '.join(notes)}")
 
-    shown = {name: found_figures[name] for name in names if name in found_figures}
+    shown = {name: metrics[name] for name in names if any((m, name) in means for m in methods)}
     pairs = list(combinations(methods, 2))
     if baseline is not None:
         pairs = [(baseline, method) for method in methods if method != baseline]

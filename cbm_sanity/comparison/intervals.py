@@ -46,8 +46,21 @@ class SeedMean:
         return cls(value, mean_sums, n_seeds, between, overlap)
 
 # %% ../../nbs/comparison/intervals.ipynb #c91cd381
+def _towards(limit: float, mean: SeedMean, t: float) -> float:
+    "The seeds' part of the margin, on the side of this limit."
+    margin = t * np.sqrt(mean.between)
+    if np.isinf(limit) or not margin:
+        return float(margin)
+    distance = abs(limit - mean.value) + t * np.sqrt(mean.overlap) + 1e-12
+    return float(distance * -np.expm1(-margin / distance))
+
+
 def interval(
-    mean: SeedMean, minus: SeedMean | None = None, *, alpha: float = 0.05
+    mean: SeedMean,
+    minus: SeedMean | None = None,
+    *,
+    alpha: float = 0.05,
+    limits: tuple[float, float] = (-np.inf, np.inf),
 ) -> tuple[float, float, float]:
     "The value and the two ends of its interval, for a `mean`, or for it `minus` another."
     means = [mean] if minus is None else [mean, minus]
@@ -59,5 +72,14 @@ def interval(
     if variance < 1e-24:
         return value, value, value
     freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts if part)
-    margin = float(stdtrit(freedom, 1 - alpha / 2) * np.sqrt(variance))
-    return value, value - margin, value + margin
+    t = float(stdtrit(freedom, 1 - alpha / 2))
+
+    def margin(limit: float, opposite: float) -> float:
+        seeds = [
+            _towards(side, each, t) for side, each in zip([limit, opposite], means, strict=False)
+        ]
+        return float(np.linalg.norm([t * np.sqrt(shared), *seeds]))
+
+    lowest, highest = limits if minus is None else (limits[0] - limits[1], limits[1] - limits[0])
+    low, high = value - margin(*limits), value + margin(*limits[::-1])
+    return value, max(low, min(lowest, value)), min(high, max(highest, value))

@@ -12,7 +12,13 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ..checks.preparation import counts_from_one, noted, sampled_rows, with_copies_grouped
+from cbm_sanity.checks.preparation import (
+    counts_from_one,
+    labels_like,
+    noted,
+    sampled_rows,
+    with_copies_grouped,
+)
 from ..common.errors import listing
 from ..readout import Readout
 
@@ -42,9 +48,10 @@ def mismatch(first: Readout, second: Readout) -> str:
         return "their ids are in another order" if set(ids) == set(others) else "their ids differ"
     if first.labels.shape != second.labels.shape:
         return "they have different numbers of labels"
-    rows = np.nonzero(~np.isclose(first.labels, second.labels, rtol=1e-6, atol=0))[0]
+    labels = labels_like(second, first)
+    rows = np.nonzero(~np.isclose(first.labels, labels, rtol=1e-6, atol=0))[0]
     if len(rows):
-        is_reordered = np.array_equal(np.sort(first.labels, 0), np.sort(second.labels, 0))
+        is_reordered = np.array_equal(np.sort(first.labels, 0), np.sort(labels, 0))
         hint = ", as if the rows were in another order" if is_reordered else ""
         return f"their labels differ, first in row {rows[0]}{hint}"
     if disputed := _disputed_concepts(first, second):

@@ -18,33 +18,32 @@ from ..checks.result import Result
 from ..common.display import axes, legend_above
 from ..common.errors import check_choice, listing
 from ..common.files import PathLike, to_json, write_text
-from .figures import Figure
 from .intervals import SeedMean
-from .plots import plot_curve, plot_values
-from .report import render_comparison
+from .metrics import Metric
 from .settings import Curve, Settings, find_curve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['COMPARISON_VERSION', 'ALPHA', 'MAX_WINS_TOLD', 'Comparison']
+__all__ = ['COMPARISON_VERSION', 'ALPHA', 'MAX_PAIRS_TOLD', 'Comparison']
 
 # %% ../../nbs/comparison/result.ipynb #3735f70f
-COMPARISON_VERSION = 1
+COMPARISON_VERSION = 2
 ALPHA = 0.05
-MAX_WINS_TOLD = 6  # in words; more are left to the table
+_DESCRIBED = ("title", "means", "higher_is_better", "is_headline")
+MAX_PAIRS_TOLD = 3  # in words; more are left to the table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
-    """What `compare` found: each method's figures, and their differences.
+    """What `compare` found: each method's metrics, and their differences.
 
     Attributes
     ----------
     figures
-        The figures that were measured, by name. Each has `means`, which says what it is, and
-        `higher_is_better`.
+        The metrics that were measured, by name. Each has a `title`, `means`, which says what it
+        is, `higher_is_better` and `is_headline`.
     n_seeds
         Each method's number of seeds, by its name.
     n_examples
@@ -78,7 +77,7 @@ class Comparison(Result):
     _differences: pd.DataFrame
     _means: Mapping[tuple[str, str], SeedMean]  # by method and figure
     _: KW_ONLY
-    figures: Mapping[str, Figure]
+    figures: Mapping[str, Metric]
     n_seeds: Mapping[str, int]
     n_examples: int
     n_groups: int
@@ -90,7 +89,7 @@ class Comparison(Result):
 
     @property
     def table(self) -> pd.DataFrame:
-        "`method`, `figure`, `value`, `low` and `high`; NaN where a method lacks a figure."
+        "`method`, `figure`, `value`, `low` and `high`; NaN where a method lacks a metric."
         return self._table.copy()
 
     @property
@@ -122,29 +121,52 @@ class Comparison(Result):
 
     @property
     def summary(self) -> pd.DataFrame:
-        "A row for each figure and a column for each method, with shares in percent."
+        "A row for each metric and a column for each method, with shares in percent."
         rows: dict[str, dict[str, str]] = {}
         for method, name, *numbers in self._table.itertuples(index=False):
             figure = self.figures[name]
             cell = "{} [{}, {}]".format(*map(figure.number, numbers))
             rows.setdefault(figure.heading, {})[method] = "–" if np.isnan(numbers[0]) else cell
         cells = [[heading, *row.values()] for heading, row in rows.items()]
-        return pd.DataFrame(cells, columns=["figure", *self.n_seeds])
+        return pd.DataFrame(cells, columns=["metric", *self.n_seeds])
+
+    def _contrasts(self, metric: Metric) -> list[str]:
+        "For a few pairs, a sentence on how they differ in one metric."
+        rows = self._differences[self._differences["figure"] == metric.name]
+        values = self._table.set_index(["method", "figure"])["value"]
+        sure, lines = self.sure, []
+        if len(rows) > MAX_PAIRS_TOLD:
+            own, n_sure = values.xs(metric.name, level="figure"), rows.index.isin(sure.index).sum()
+            return [
+                f"{metric.title.capitalize()} runs from {metric.amount(own.min())} for "
+                f"“{own.idxmin()}” to {metric.amount(own.max())} for “{own.idxmax()}”, and "
+                f"{n_sure} of its {len(rows)} differences are significant."
+            ]
+        for row, first, second, _, *numbers in rows.itertuples():
+            of_first, of_second = (metric.amount(values[m, metric.name]) for m in (first, second))
+            difference = "{} ({} to {})".format(*map(metric.number, numbers))
+            verdict = "significant" if row in sure.index else "not significant"
+            lines.append(
+                f"{metric.title.capitalize()} is {of_second} for “{second}”, against {of_first} "
+                f"for “{first}”. The difference, {difference}, is {verdict}."
+            )
+        return lines
 
     @property
     def findings(self) -> list[str]:
-        "How many differences are sure, and for a few pairs, who is ahead in what."
-        sure = self.sure
-        counted = f"Sure differences: {len(sure)} of {len(self._differences)}."
-        wins = sure.groupby(["better", "worse"], sort=False)["figure"].agg(listing)
-        lines = []
-        if len(wins) <= MAX_WINS_TOLD:
-            for (better, worse), names in wins.items():
-                lines.append(f"“{better}” is better than “{worse}” in {names}.")
-        moot = list(sure["figure"][sure["better"].isna()].unique())
-        if moot:
+        "How the methods differ in the headline metrics, and then who is significantly better."
+        sure, lines = self.sure, []
+        for metric in self.figures.values():
+            lines += self._contrasts(metric) if metric.is_headline else []
+        lines.append(f"Significant differences: {len(sure)} of {len(self._differences)}.")
+        titled = sure.assign(title=[self.figures[name].title for name in sure["figure"]])
+        wins = titled.groupby(["better", "worse"], sort=False)["title"].agg(listing)
+        if len(wins) <= 2 * MAX_PAIRS_TOLD:
+            for (better, worse), titles in wins.items():
+                lines.append(f"“{better}” is better than “{worse}” in {titles}.")
+        if moot := list(titled["title"][sure["better"].isna()].unique()):
             lines.append(f"In {listing(moot)}, some differ though neither shows any fault.")
-        return [counted, *lines]
+        return lines
 
     @property
     def sentence(self) -> str:
@@ -152,7 +174,7 @@ class Comparison(Result):
         return " ".join([*self.findings, *self.notes])
 
     def plot(self, ax: Axes | None = None, *, figure: str | None = None) -> Axes:
-        """Draw one figure for all methods, as a curve if there is one.
+        """Draw one metric for all methods, as a curve if there is one.
 
         Parameters
         ----------
@@ -166,6 +188,8 @@ class Comparison(Result):
         Axes
             The axes that were drawn on.
         """
+        from cbm_sanity.report.plots import plot_curve, plot_values
+
         name = next(iter(self.figures)) if figure is None else figure
         check_choice("figure", name, self.figures)
         curve = self.curve
@@ -186,7 +210,7 @@ class Comparison(Result):
             for method, n_seeds in self.n_seeds.items()
         }
         figures = {
-            name: {"means": figure.means, "higher_is_better": figure.higher_is_better}
+            name: {key: getattr(figure, key) for key in _DESCRIBED}
             for name, figure in self.figures.items()
         }
         content = {
@@ -200,7 +224,7 @@ class Comparison(Result):
             "table": self._table.to_dict("records"),
             "differences": self._differences.to_dict("records"),
             "level": 1 - ALPHA,
-            "adjustment": "Bonferroni, over all differences",
+            "adjustment": "Bonferroni, over the differences in headline metrics",
             "notes": self.notes,
             "annotation_error": self.annotation_error,
             "seed": self.seed,
@@ -227,6 +251,8 @@ class Comparison(Result):
         credit
             Whose the data is, for the foot of the page.
         """
+        from cbm_sanity.report.comparison import render_comparison
+
         write_text(path, render_comparison(self, credit=credit))
 
     def to_appendix(self, folder: PathLike) -> None:
@@ -238,6 +264,6 @@ class Comparison(Result):
             It is made if need be. An earlier comparison's files in it are replaced. One that was
             edited since, or another file of the same name, raises `ValueError` and changes nothing.
         """
-        from cbm_sanity.comparison.appendix import write_appendix
+        from cbm_sanity.report.appendix import write_appendix
 
         write_appendix(self, folder)

@@ -18,7 +18,6 @@ from typing import Any
 import torch
 
 from ..checks.audit import AuditResult
-from ..checks.report import worst_in_markdown
 from ..common.display import escape, plain_warning, show
 from ..common.files import cache_folder, user_path
 from ..data.dataset import ConceptDataset
@@ -35,6 +34,7 @@ from cbm_sanity.experiments.parameters import (
 )
 from .record import store_record
 from ..readout import Readout
+from ..report.audit import worst_in_markdown
 from ..training.ensemble import train
 
 # %% auto #0

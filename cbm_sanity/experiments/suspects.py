@@ -29,7 +29,7 @@ FAULTS = {
     "honest but incomplete": None,
     "lookup": "grounding",
     "private code": "swap",
-    "bypass": "identity",
+    "bypass": "bypass",
     "random concepts": "concepts",
     "smuggler": "side_channel",
 }

@@ -34,6 +34,7 @@ class Task(ABC):
 
     name: str
     measure: str  # what `accuracy` is called
+    balanced_measure = "balanced accuracy"  # what `balanced` is called
     is_discrete = True  # whether a prediction is right or wrong, and beliefs are probabilities
     has_classes = False  # whether each example has one class, for which the outputs compete
 
@@ -66,10 +67,6 @@ class Task(ABC):
         "A number from 0 up for each row, which is equal where the labels are alike."
 
     @abstractmethod
-    def memberships(self, outputs: Array) -> Array:
-        "Each row's shares in some kinds of prediction. They sum to 1."
-
-    @abstractmethod
     def merit(self, outputs: Array, labels: Array) -> Array:
         "For each row, a smooth measure of how right the outputs are."
 
@@ -95,6 +92,13 @@ class Task(ABC):
     def text(self, figure: float) -> str:
         "The plain metric, for a sentence."
         return f"{figure:.1%}"
+
+    def stratum_names(self, labels: Array, class_names: Sequence[str]) -> Sequence[str]:
+        "What to call each of the `strata`."
+        if self.has_classes:
+            return class_names
+        _, firsts = np.unique(self.strata(labels), return_index=True)
+        return [f"with labels like {labels[row].round(3).tolist()}" for row in firsts]
 
     def leanings(self, outputs: Array, labels: Array) -> Array:
         "The weight that each stratum seems to have had when this head was fitted."
@@ -248,9 +252,6 @@ class Classification(Task):
     def strata(self, labels: Array) -> Array:
         return labels
 
-    def memberships(self, outputs: Array) -> Array:
-        return self.beliefs(outputs)
-
     def merit(self, outputs: Array, labels: Array) -> Array:
         return self.beliefs(outputs)[np.arange(len(labels)), labels]
 
@@ -338,10 +339,6 @@ class Multilabel(Task):
         _, patterns = distinct_rows(labels)
         return patterns
 
-    def memberships(self, outputs: Array) -> Array:
-        beliefs = self.beliefs(outputs)
-        return np.hstack([beliefs, 1 - beliefs]) / beliefs.shape[1]
-
     def merit(self, outputs: Array, labels: Array) -> Array:
         for_the_truth = outputs * (2 * labels - 1)  # each logit, negated where its label is 0
         return np.exp(log_expit(for_the_truth)).mean(axis=1)
@@ -360,7 +357,7 @@ class Regression(Task):
     "One number for each example."
 
     name = "regression"
-    measure = "R²"
+    measure = balanced_measure = "R²"
     is_discrete = False
 
     def check_labels(self, labels: Any) -> Array:
@@ -400,11 +397,6 @@ class Regression(Task):
         deciles = np.quantile(labels, np.arange(1, 10) / 10)
         _, without_gaps = np.unique(np.searchsorted(deciles, labels), return_inverse=True)
         return without_gaps
-
-    def memberships(self, outputs: Array) -> Array:
-        predictions = self.predict(outputs)
-        knots = np.unique(np.quantile(predictions, np.linspace(0, 1, 5)))
-        return np.column_stack([np.interp(predictions, knots, peak) for peak in np.eye(len(knots))])
 
     def merit(self, outputs: Array, labels: Array) -> Array:
         return -((self.predict(outputs) - labels) ** 2)

@@ -17,6 +17,7 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
+from ..checks.swap import SHARED_START
 from ..common.arrays import Array
 from ..common.files import PathLike, cache_folder, digest, locked, user_path
 from ..data.dataset import ConceptDataset
@@ -445,9 +446,6 @@ def _standardize(model: Model, feed: Feed, rows: Array) -> None:
         first.scale.copy_(torch.where(std > 0, std, 1))
 
 # %% ../../nbs/training/ensemble.ipynb #591da3cd
-SHARED_START = "Every seed started from the same detector, so a swap between them proves nothing."
-
-
 def _share_their_start(plan: _Plan) -> bool:
     if plan.architecture.detector is None or len(plan.seeds) < 2:
         return False

@@ -41,7 +41,7 @@ def _probe_knows_the_label(sample: Sample) -> bool:
     features = 6 * sample.concepts  # large features weaken the probe's penalty
 
     def recall(folds: int) -> float:
-        hits = held_out_hits(features, sample.labels, seed=0, folds=folds, units=sample.units)
+        hits = held_out_hits(features, sample.labels, sample.units, folds)
         return float(pd.Series(hits).groupby(sample.labels).mean().mean())
 
     return recall(folds=1) >= 0.97 and recall(folds=N_FOLDS) >= 0.99  # one fold mostly settles it

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from .design import denoised
-from .screen import Screen
+from .screen import Screen, denoised
 from ...common.arrays import Array
 from ...common.display import progress
 from ...common.stats import right_tail

@@ -35,11 +35,11 @@ def residual_correlation(evidence: Evidence, n_units: int) -> float:
     return float(np.sqrt(np.clip(excess / n_units, 0, 1)))
 
 # %% ../../../nbs/checks/leakage/result.ipynb #ec208836
-def carried(sample: Sample, evidence: Evidence, model: int, folds: int, seed: int) -> Gain:
+def carried(sample: Sample, evidence: Evidence, model: int, folds: int) -> Gain:
     "The accuracy of a probe on the concepts, without and with one model's residuals."
     residuals = evidence.residuals[model]
     both_forms = np.hstack([residuals, residuals * (2 * sample.concepts - 1)])
-    return probe_gain(evidence.features, both_forms, sample.labels, seed, sample.units, folds)
+    return probe_gain(evidence.features, both_forms, sample.labels, sample.units, folds)
 
 # %% ../../../nbs/checks/leakage/result.ipynb #5d040bc8
 def shuffled_residuals(
@@ -126,7 +126,7 @@ class LeakageResult(Result):
         if not self.testable:
             return Gain(np.nan, np.nan, (np.nan, np.nan))
         folds = 1 if self._is_quick else N_FOLDS
-        return carried(self._sample, self._evidence, self._worst, folds, self._seed)
+        return carried(self._sample, self._evidence, self._worst, folds)
 
     @property
     def gain(self) -> float:

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from .impurity import niche_impurity, oracle_impurity, purity_matrix
 from .independence import within_states
-from .information import concept_task_leakage, interconcept_leakage
 from ..result import Result
 from ...common.arrays import Array
 from ...common.display import BLUE, GREY, axes, legend_above, progress
@@ -23,8 +21,129 @@ from ...readout import Readout
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+import warnings
+
+from scipy import stats
+from scipy.special import digamma
+
+from ..concepts import ranking_scores
+from ...common.arrays import mean_filled
+from ...common.stats import standardized
+
 # %% auto #0
-__all__ = ['SCORES', 'MIN_EXAMPLES', 'leakage_scores', 'ScoresResult']
+__all__ = ['MIN_ROWS', 'MAX_PAIRS', 'SCORES', 'MIN_EXAMPLES', 'concept_task_leakage', 'interconcept_leakage', 'purity_matrix',
+           'oracle_impurity', 'niche_impurity', 'leakage_scores', 'ScoresResult']
+
+# %% ../../../nbs/checks/leakage/scores.ipynb #1224f1e7
+def _is_discrete(values: Array) -> bool:
+    return bool((values == values.round()).all())
+
+
+def _information(first: Array, second: Array, seed: int) -> float:
+    from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
+    from sklearn.metrics import mutual_info_score
+
+    if _is_discrete(first):  # the estimators take the continuous one first, if there is one
+        first, second = second, first
+    if _is_discrete(first) and _is_discrete(second):
+        return mutual_info_score(first.astype(int), second.astype(int))
+    estimate = mutual_info_classif if _is_discrete(second) else mutual_info_regression
+    return float(estimate(first[:, None], second, random_state=seed)[0])
+
+
+def _entropy(values: Array) -> float:
+    if _is_discrete(values):
+        return stats.entropy(np.unique(values, return_counts=True)[1])
+    return digamma(len(values)) - digamma(3)
+
+
+def _mean_excess(excesses: list[float]) -> float:
+    return float(np.maximum(excesses, 0).mean()) if excesses else np.nan
+
+# %% ../../../nbs/checks/leakage/scores.ipynb #caa4285d
+MIN_ROWS = 20
+MAX_PAIRS = 45
+
+
+def concept_task_leakage(scores: Array, concepts: Array, labels: Array, *, seed: int = 0) -> float:
+    "CTL, with each concept on the rows where it is annotated."
+    excesses = []
+    for k, rows in enumerate(~np.isnan(concepts.T)):
+        y = labels[rows]
+        _, class_sizes = np.unique(y, return_counts=True)
+        if len(y) < MIN_ROWS or len(class_sizes) == 1 or class_sizes.max() == 1:
+            continue  # the estimator needs two classes, and neighbours within one
+        in_score = _information(scores[rows, k], y, seed)
+        in_concept = _information(concepts[rows, k], y, seed)
+        excesses.append((in_score - in_concept) / _entropy(y))
+    return _mean_excess(excesses)
+
+# %% ../../../nbs/checks/leakage/scores.ipynb #f44797b3
+def interconcept_leakage(scores: Array, concepts: Array, *, seed: int = 0) -> float:
+    "ICL, with each pair on the rows where both are annotated."
+
+    def shared(pair: Array) -> float:
+        scale = np.sqrt(_entropy(pair[:, 0]) * _entropy(pair[:, 1]))
+        return _information(pair[:, 0], pair[:, 1], seed) / scale if scale else 0
+
+    pairs = np.column_stack(np.triu_indices(concepts.shape[1], 1))
+    excesses = []
+    for pair in np.random.default_rng(seed).permutation(pairs)[:MAX_PAIRS]:
+        rows = ~np.isnan(concepts[:, pair]).any(axis=1)
+        if rows.sum() >= MIN_ROWS:
+            excesses.append(shared(scores[rows][:, pair]) - shared(concepts[rows][:, pair]))
+    return _mean_excess(excesses)
+
+# %% ../../../nbs/checks/leakage/scores.ipynb #2566c997
+def _held_out(n_examples: int, seed: int) -> Array:
+    return np.random.default_rng(seed).permutation(n_examples) < n_examples / 5
+
+
+def purity_matrix(scores: Array, concepts: Array, *, seed: int = 0) -> Array:
+    "The held-out AUROC of predicting concept j (column) from score i (row)."
+    held, scores = _held_out(len(scores), seed), mean_filled(scores)
+    targets, truth = mean_filled(concepts[~held]), concepts[held].T.copy()
+    penalty = np.diag([1e-6, 1e-6, 2, 2, 2])  # the line is free, and its changes of slope are not
+    matrix = []
+    for score in scores.T:
+        hinges = [np.maximum(score - knot, 0) for knot in (0, 0.25, 0.5, 0.75)]
+        basis = np.column_stack([np.ones(len(score)), *hinges])
+        seen = basis[~held]
+        weights = np.linalg.solve(seen.T @ seen + penalty, seen.T @ targets)
+        guesses = (weights.T @ basis[held].T).astype(np.float32)  # K × held-out rows
+        matrix.append([_auroc(*pair) for pair in zip(guesses, truth, strict=True)])
+    return np.array(matrix)
+
+
+def _auroc(scores: Array, truth: Array) -> float:
+    return ranking_scores(scores, truth)[0]
+
+# %% ../../../nbs/checks/leakage/scores.ipynb #9613cb39
+def oracle_impurity(purity: Array, oracle: Array) -> float:
+    "OIS, from the scores' purity matrix and that of the true concepts."
+    gaps = (purity - oracle)[np.isfinite(purity - oracle)]
+    return float(2 * np.sqrt((gaps**2).mean())) if gaps.size else np.nan
+
+# %% ../../../nbs/checks/leakage/scores.ipynb #dbc40ea5
+def niche_impurity(scores: Array, concepts: Array, *, seed: int = 0) -> float:
+    "NIS, by the trapezoid rule in steps of 0.05."
+    from sklearn.neural_network import MLPClassifier
+
+    held, betas = _held_out(len(scores), seed), np.arange(20) * 0.05
+    seen, targets = scores[~held].astype(np.float32), mean_filled(concepts[~held]).round()
+    options = {"batch_size": min(512, len(seen)), "learning_rate_init": 0.01, "tol": 1e-3}
+    network = MLPClassifier((20, 20), max_iter=100, random_state=seed, **options)
+    with warnings.catch_warnings(action="ignore"):  # it has a fixed budget of steps
+        network.fit(seen, targets)
+    correlation = np.abs(standardized(seen).T @ standardized(targets)) / len(seen)
+    curves = []
+    for j, truth in enumerate(concepts[held].T):
+        outside_niche = correlation[:, j] <= betas[:, None]  # many β give the same mask
+        masks, mask_of_beta = np.unique(outside_niche, axis=0, return_inverse=True)
+        aurocs = [_auroc(network.predict_proba(scores[held] * mask)[:, j], truth) for mask in masks]
+        curves.append(np.take(aurocs, mask_of_beta.ravel()))
+    areas = np.trapezoid(np.array(curves), betas)
+    return float(np.nanmean(areas)) if np.isfinite(areas).any() else np.nan
 
 # %% ../../../nbs/checks/leakage/scores.ipynb #9f56fc7e
 SCORES = ("ctl", "icl", "ois", "nis")
@@ -70,7 +189,7 @@ def leakage_scores(
     'Scores that stand out from their baseline: CTL.'
     """
     check_count("n_draws", n_draws, 2, 1000)
-    if readout.task != "classification" or readout.graded:
+    if not readout.target.has_classes or readout.graded:
         raise ValueError(
             "These scores are defined for classes and yes-or-no concepts. Use audit()."
         )

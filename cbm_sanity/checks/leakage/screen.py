@@ -7,21 +7,155 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import minimize
 
-from .covariance import CovarianceTest
-from cbm_sanity.checks.leakage.design import (
-    basis_of,
-    extend,
-    fitted_step,
-    products,
-    slopes,
-    spline_basis,
-)
 from ...common.arrays import Array
 from ...common.display import progress
+from ...common.stats import standardized
 
 # %% auto #0
-__all__ = ['EXAMPLES_PER_SPLINE', 'label_features', 'score_features', 'Screen']
+__all__ = ['KNOT_QUANTILES', 'PRODUCTS_PER_ROUND', 'MAX_CONCEPTS_FOR_TRIPLES', 'MAX_ROUNDS', 'MAX_LEVERAGE', 'MAX_GROUP_LEVERAGE',
+           'EXAMPLES_PER_SPLINE', 'residual', 'denoised', 'extend', 'basis_of', 'spline_basis', 'slopes', 'products',
+           'fitted_step', 'leverage_widening', 'CovarianceTest', 'label_features', 'score_features', 'Screen']
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #16d30307
+def residual(basis: Array, targets: Array) -> Array:
+    "What least squares on the basis leaves of each column of `targets`."
+    return targets - basis @ (basis.T @ targets)
+
+
+def denoised(residuals: Array) -> Array:
+    "Residuals, with 0 for a column that holds only rounding error."
+    return residuals * (residuals.std(axis=0) > 1e-4)
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #415d9d83
+def extend(basis: Array, columns: Array) -> Array:
+    "An orthonormal basis that also spans `columns`."
+    new = residual(basis, columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-12))
+    variances, directions = np.linalg.eigh(new.T @ new)
+    is_new = variances > 1e-8
+    return np.hstack([basis, new @ (directions[:, is_new] / np.sqrt(variances[is_new]))])
+
+
+def basis_of(columns: Array) -> Array:
+    "An orthonormal basis for a constant and these columns."
+    constant = np.full((len(columns), 1), len(columns) ** -0.5)
+    return extend(constant, columns)
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #66e26cf8
+KNOT_QUANTILES = (0.05, 0.15, 0.25, 0.35, 0.43, 0.5, 0.57, 0.65, 0.75, 0.85, 0.95)
+
+
+def spline_basis(sums: Array) -> Array:
+    "A hinge at each knot, for each column of `sums`."
+    knots = np.quantile(sums, KNOT_QUANTILES, axis=0)
+    return np.hstack([np.maximum(sums - knot, 0) for knot in knots])
+
+
+def slopes(concepts: Array, targets: Array) -> Array:
+    "The least-squares weights (K × T) of the concepts for each target."
+    return np.linalg.lstsq(concepts - concepts.mean(axis=0), targets, rcond=1e-8)[0]
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #f3e07d1f
+PRODUCTS_PER_ROUND = 8
+
+
+def _best_products(parents: Array, factors: Array, residuals: Array) -> Array:
+    "The products of a parent and a factor that explain most of any column of `residuals`."
+    sizes = np.maximum((parents**2).T @ factors**2, 1e-6)  # x · x, as parents × factors
+    by_column = [(parents.T @ (factors * r[:, None])) ** 2 / sizes for r in residuals.T]
+    explained = np.max(by_column, axis=0)
+    by_chance = 2 * np.log(explained.size * len(by_column))
+    best = np.argsort(-explained, axis=None)[:PRODUCTS_PER_ROUND]
+    parent, factor = np.unravel_index(best[explained.flat[best] > by_chance], explained.shape)
+    return parents[:, parent] * factors[:, factor]
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #7bd6f6a9
+MAX_CONCEPTS_FOR_TRIPLES = 40
+MAX_ROUNDS = 12
+
+
+def products(concepts: Array, basis: Array, targets: Array) -> Array:
+    "Products of concepts that explain more of `targets` (n × T) than `basis` does."
+    n_examples, n_concepts = concepts.shape
+    parents = factors = standardized(concepts).astype(np.float32)
+    if n_concepts <= MAX_CONCEPTS_FOR_TRIPLES:
+        first, second = np.triu_indices(n_concepts, 1)
+        parents = np.hstack([factors, factors[:, first] * factors[:, second]])
+    found = [np.empty((n_examples, 0))]
+    for _ in range(MAX_ROUNDS):
+        residuals = standardized(residual(basis, targets)).astype(np.float32)
+        best = _best_products(parents, factors, residuals)
+        if not best.size or basis.shape[1] > n_examples / 3:
+            break
+        found.append(best)
+        parents, basis = np.hstack([parents, best]), extend(basis, best.astype(float))
+    return np.hstack(found)
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #388fd18e
+def fitted_step(concepts: Array, basis: Array, target: Array, start: Array) -> Array:
+    "Columns for the step that best explains `target`, searched from the weights `start`."
+    inputs = np.column_stack([concepts - concepts.mean(axis=0), np.ones(len(concepts))])
+    unexplained = residual(basis, target)
+
+    def loss_and_gradient(weights: Array) -> tuple[float, Array]:
+        step = np.tanh(inputs @ weights)
+        new_part = residual(basis, step)
+        height = new_part @ unexplained / (new_part @ new_part + 1e-9)
+        error = unexplained - height * new_part
+        return error @ error, -2 * height * (error * (1 - step**2)) @ inputs
+
+    first = np.append(2 * start / max((concepts @ start).std(), 1e-9), 0)
+    fit = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", options={"maxiter": 60})
+    sums = (inputs @ fit.x)[:, None]
+    return np.hstack([np.tanh(sums * sharpness) for sharpness in (0.5, 1, 3)])
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #e60c4c5b
+MAX_LEVERAGE, MAX_GROUP_LEVERAGE = 0.99, 0.8
+
+
+def leverage_widening(basis: Array, members: sparse.csc_array) -> Array:
+    "1 / √(1 − h) for each group. `members` is groups × n, with a 1 for each example."
+    n_groups, n_examples = members.shape
+    leverage = members @ np.vecdot(basis, basis).astype(np.float32)
+    cap = MAX_GROUP_LEVERAGE if n_groups < n_examples else MAX_LEVERAGE
+    return 1 / np.sqrt(1 - np.minimum(leverage, cap))
+
+# %% ../../../nbs/checks/leakage/screen.ipynb #ee47895d
+class CovarianceTest:
+    "Tests scores against the label's directions (`target`, n × J), on one `basis`."
+
+    def __init__(
+        self, basis: Array, target: Array, members: sparse.csc_array, signs: Array
+    ) -> None:
+        self.basis, self.members = basis, members
+        self.has_groups = members.sum(axis=1).max() > 1
+        self.u = residual(basis, target).astype(np.float32)
+        self.widening = leverage_widening(basis, members)
+        self.weights = np.vstack([np.ones_like(self.widening), signs * self.widening])
+        if not self.has_groups:  # there is nothing to sum first, so weigh the rows themselves
+            self.weights, self.widening = self.weights @ members, self.widening @ members
+
+    def forms(self, scores: Array, truth: Array) -> Array:
+        "The residuals (n × B × 2 × M) of B concepts' scores (M × n × B), plain and signed."
+        n_models, n_examples, n_concepts = scores.shape
+        columns = scores.transpose(1, 2, 0).reshape(n_examples, -1)
+        plain = denoised(residual(self.basis, columns))
+        signed = residual(self.basis, plain * (2 * truth - 1).repeat(n_models, axis=1))
+        shape = n_examples, n_concepts, n_models
+        return np.stack([plain.reshape(shape), signed.reshape(shape)], axis=2)
+
+    def statistics(self, forms: Array) -> tuple[Array, Array]:
+        "For one concept's `forms` (n × 2 × M), each model's T, and each draw's largest."
+        by_example = np.einsum("nfm,nj->nfmj", forms.astype(np.float32), self.u)
+        products = by_example.reshape(len(forms), -1)
+        if self.has_groups:
+            products = self.members @ products
+        variance = np.maximum(self.widening**2 @ products**2, 1e-12)
+        z_squared = (self.weights @ products) ** 2 / variance
+        by_form = z_squared.reshape(-1, *by_example.shape[1:]).sum(axis=3)
+        statistics = by_form.max(axis=1)
+        return statistics[0], statistics[1:].max(axis=1)
 
 # %% ../../../nbs/checks/leakage/screen.ipynb #914ed1e9
 EXAMPLES_PER_SPLINE = 100
