@@ -47,8 +47,9 @@ website:
             - 10_audit.ipynb
             - results/audit.ipynb
             - results/reports.ipynb
-            - 15_suspects.ipynb
             - results/simulation.ipynb
+            - 15_suspects.ipynb
+            - results/line_up.ipynb
         - section: The checks
           contents:
             - checks/side_channel.ipynb

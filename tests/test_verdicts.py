@@ -93,6 +93,12 @@ def test_seen_is_given_for_each_class_and_slice():
     assert by_slice["seen"].abs().max() < 0.01
 
 
+def test_a_concept_that_a_slice_fixes_is_not_cleared():
+    readout = BASE.readout()
+    table = grounding_test(replace(readout, slices={"finer": readout.concepts[:, 0]})).table
+    assert table["seen"].isna().tolist() == [True] + [False] * 7
+
+
 def test_equal_scores_are_equally_seen_under_any_head():
     mixed = BASE.readout("weak lookup", 0.7)
     weight = np.random.default_rng(0).normal(size=(6, 8))

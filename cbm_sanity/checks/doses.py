@@ -199,18 +199,17 @@ def simulated(
     leans: bool = False,
     checklist: bool = False,
     seed: int = 0,
-    sample: int = 0,
+    detector: int = 0,
 ) -> Base:
-    "An honest detector with `n` examples to audit. Each `sample` has other examples of one world."
-    world, rng = np.random.default_rng(seed), np.random.default_rng([seed, 2, sample])
+    "An honest detector with `n` examples to audit. Each `detector` of one world has its own noise."
+    world, size = np.random.default_rng(seed), 2000 + n
     patterns = world.permuted(np.indices((classes, k))[0] < classes / 2, axis=0)
     chances = np.full((2, k), 0.5) if checklist else np.where(patterns, follows, 1 - follows)
-
-    labels = np.r_[world.integers(len(chances), size=2000), rng.integers(len(chances), size=n)]
-    truth = np.vstack([world.random((2000, k)), rng.random((n, k))]) < chances[labels]
+    labels = world.integers(len(chances), size=size)
+    truth = world.random((size, k)) < chances[labels]
     labels = 1 * (truth.sum(axis=1) > k / 2) if checklist else labels
     gap = (2 if hard else np.sqrt(2)) * ndtri(auroc)
-    noise = np.vstack([world.normal(size=(2000, k)), rng.normal(size=(n, k))])
+    noise = np.random.default_rng([seed, 2, detector]).normal(size=truth.shape)
     evidence = gap * (gap * (truth - 0.5) + noise)
     scores = _leaning(evidence, chances) if leans else expit(evidence)
     scores = np.round(scores) if hard else scores

@@ -108,11 +108,11 @@ def _chunk_terms(
 def _sharpest(views: list[Terms], owners: Array, units: Array) -> tuple[Array, Array, Array]:
     "The concepts' values and errors in their views of lowest upper bound, and those terms' sums."
     members = (owners[:, None] == np.unique(owners)).astype(np.float32)
+    varying = np.array([varies(v.exceptions.sum(axis=0), v.slips.sum(axis=0)) for v in views])
+    varying &= varying[:-1].all(axis=0)  # within the classes, and within every slice
     tested, values, errors = [], [], []
-    for terms in views:
-        tested.append(
-            members * varies(terms.exceptions.sum(axis=0), terms.slips.sum(axis=0))[:, None]
-        )
+    for terms, does_vary in zip(views, varying, strict=True):
+        tested.append(members * does_vary[:, None])
         seen, influences = seen_with_influences(terms.sums @ tested[-1])
         values.append(seen)
         errors.append(standard_errors(influences, units))
