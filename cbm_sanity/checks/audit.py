@@ -193,7 +193,7 @@ def _check_reference(readout: Readout, reference: Readout | None, label_blind: b
 # %% ../../nbs/10_audit.ipynb #d26f21b4
 def with_edits(within: Check, edits: EditResult) -> Check:
     "The check `grounding`, from that within classes and the edit test."
-    status, advice, reason, _ = edits.check
+    status, advice, reason = edits.check
     named: dict[str, Any] = {key: getattr(edits, key) for key in ("missed", "guessed", "stand_ins")}
     named["edited"] = edits.table.query("edits > 0")["concept"].tolist()
     check = replace(within, figures={**within.figures, "edits": edits.figures | named})

@@ -13,7 +13,14 @@ import numpy as np
 import pandas as pd
 
 from ..result import Result
-from ...common.display import BLUE, ORANGE, axes, legend_above, name_rows, plot_text
+from cbm_sanity.common.display import (
+    ORANGE,
+    axes,
+    legend_above,
+    name_rows,
+    plot_intervals,
+    plot_text,
+)
 from ...common.errors import listing
 from ...common.files import to_json
 
@@ -118,7 +125,7 @@ class EditResult(Result):
 
     @property
     def check(self) -> Finding:
-        "The `status`, its `reason`, the `advice`, and the name of the `metric` that decided."
+        "The `status`, with its `reason` and `advice`."
         return _finding(self)
 
     @property
@@ -284,33 +291,29 @@ MIN_EXAMPLES = 20
 
 
 class Finding(NamedTuple):
-    "The edit test's status. It rests on the `metric` `shortfall` or `locality`, if on any."
+    "The edit test's status, what to do about it, and why."
 
     status: str
     advice: str
     reason: str
-    metric: str | None
 
 
 def _finding(result: EditResult) -> Finding:
     reason, found = result.sentence, []
     if result.n_changed >= MIN_EXAMPLES:
-        found.append(Finding(*_judge_changes(result), reason, "shortfall"))
+        found.append(Finding(*_judge_changes(result), reason))
     if result.n_hidden >= MIN_EXAMPLES:
-        found.append(Finding(*_judge_hiding(result), reason, "locality"))
-    too_few = Finding("untestable", f"Edit at least {MIN_EXAMPLES} examples.", reason, None)
+        found.append(Finding(*_judge_hiding(result), reason))
+    too_few = Finding("untestable", f"Edit at least {MIN_EXAMPLES} examples.", reason)
     worst_first = ("fail", "warn", "pass")
     return min(found, key=lambda finding: worst_first.index(finding.status), default=too_few)
 
 # %% ../../../nbs/checks/edits/result.ipynb #386216bb
 def _plot_changes(table: pd.DataFrame, ax: Axes | None) -> Axes:
     rows = table.dropna(subset="followed").nsmallest(15, "followed")
-    ax = axes(ax, (6.5, 1.3 + 0.22 * len(rows)))
+    names = {"concept": "name", "followed": "value", "followed_low": "low", "followed_high": "high"}
+    ax = plot_intervals(rows.rename(columns=names), "share of edits followed", ax)
     heights, label = range(len(rows)), "expected from unedited examples"
-    ax.hlines(heights, rows["followed_low"], rows["followed_high"], color=BLUE)
-    ax.plot(rows["followed"], heights, "o", color=BLUE, label="estimate and interval")
-    name_rows(ax, rows["concept"])
-    ax.set(xlabel="share of edits followed", ylim=(len(rows) - 0.5, -0.5))
     ax.plot(rows["expected"], heights, "D", color=ORANGE, fillstyle="none", label=label)
     ax.set_xlim(-0.03, 1.03)
     legend_above(ax)
