@@ -18,12 +18,11 @@ from .edits import audited_edits
 from .edits.result import EditResult
 from .grounding import GroundingResult, grounding
 from cbm_sanity.checks.preparation import (
-    check_size,
     counts_from_one,
     labels_like,
     noted,
+    prepared,
     sampled_rows,
-    with_copies_grouped,
     with_narrow_scores_noted,
 )
 from .result import Result
@@ -110,16 +109,14 @@ def audit(
     >>> result.checks["swap"].reason
     'It needs at least two models.'
     """
-    subject, rules = Subject(readout, seed, annotation_error), dict(RULES)
+    subject, rules = Subject(_noted(prepared(readout, seed)), seed, annotation_error), dict(RULES)
     limits = MappingProxyType(read_thresholds(thresholds))
     if reference is readout:
         reference, label_blind = None, True
     _check_reference(readout, reference, label_blind)
-    example_ids = readout.example_names or range(len(readout.labels))
     edits = None if edited is None else audited_edits(readout, edited, limits)
-
-    readout, reference = _prepared(readout, reference, seed)
-    subject = replace(subject, readout=readout)
+    if reference is not None and (rows := sampled_rows(readout, seed)) is not None:
+        reference = reference.take(rows)
     blind = [subject] if label_blind else _references(reference, subject)
     checks = {
         name: rule.run(subject, rule.thresholds_in(limits), blind)
@@ -129,12 +126,12 @@ def audit(
         checks["grounding"] = with_edits(checks["grounding"], edits)
     return AuditResult(
         MappingProxyType(checks),
-        readout,
+        subject.readout,
         limits,
         seed,
         has_reference=bool(blind),
         annotation_error=annotation_error,
-        example_ids=example_ids,
+        example_ids=readout.example_names or range(len(readout.labels)),
         label_blind=label_blind,
         _subject=subject,
         _rules=rules,
@@ -144,31 +141,18 @@ def audit(
 _STAND_INS = "No heads were given, so the accuracies are those of stand-ins, fitted to the scores."
 
 
-def _prepared(
-    readout: Readout, reference: Readout | None, seed: int
-) -> tuple[Readout, Readout | None]:
-    check_size(readout)
-    n_examples, rows = len(readout.labels), sampled_rows(readout, seed)
-    if rows is not None:
-        note = f"The checks used a random sample of {len(rows):,} of the {n_examples:,} examples."
-        if readout.example_names is None:
-            readout = replace(readout, example_names=tuple(map(str, range(n_examples))))
-        readout = noted(readout.take(rows), note)
-        reference = None if reference is None else reference.take(rows)
-    readout = with_copies_grouped(with_narrow_scores_noted(readout))
+def _noted(readout: Readout) -> Readout:
+    readout = with_narrow_scores_noted(readout)
     if counts_from_one(readout):
         readout = noted(readout, "The labels seem to count from 1. Subtract 1 from them.")
-    if not readout.heads:
-        readout = noted(readout, _STAND_INS)
-    if reference is not None:
-        shared = ("concepts", "example_concepts", "graded", "groups", "slices")
-        reference = replace(reference, **{name: getattr(readout, name) for name in shared})
-    return readout, reference
+    return readout if readout.heads else noted(readout, _STAND_INS)
 
 # %% ../../nbs/10_audit.ipynb #54e15e4f
 def _references(reference: Readout | None, subject: Subject) -> list[Subject]:
     if reference is None:
         return []
+    shared = ("concepts", "example_concepts", "graded", "groups", "slices")
+    reference = replace(reference, **{name: getattr(subject.readout, name) for name in shared})
     bare = [replace(reference, heads=(), context=None, head_output=None)] if reference.heads else []
     return [replace(subject, readout=readout) for readout in [reference, *bare]]
 

@@ -15,6 +15,7 @@ import pandas as pd
 from scipy import stats
 
 from .annotations import annotation_errors, blocks
+from .preparation import prepared
 from .ranking import RankedPairs, questions, ranked_scores
 from .result import Result
 from .slopes import Terms, slope_terms, varies
@@ -188,7 +189,8 @@ def grounding_test(readout: Readout, *, annotation_error: float | None = None) -
     readout
         Its annotations must vary within classes. Its `example_concepts` are used if it has them,
         and else its `concepts`. Its `slices` are held fixed too, one at a time. Heads are not
-        needed: they only say how much the decisions rest on each concept.
+        needed: they only say how much the decisions rest on each concept. A very large readout is
+        sampled, as in `audit`.
     annotation_error
         The share of annotations that may be wrong, from 0 to 0.5; None stands for 0.05. Less is
         allowed for a concept whose detector agrees with its annotations better than that.
@@ -213,7 +215,7 @@ def grounding_test(readout: Readout, *, annotation_error: float | None = None) -
     1.00, 100%
     0.00, 0%
     """
-    return Subject(readout, annotation_error=annotation_error).once(grounding)
+    return Subject(prepared(readout, seed=0), annotation_error=annotation_error).once(grounding)
 
 
 def grounding(subject: Subject) -> GroundingResult:

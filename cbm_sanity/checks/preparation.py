@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,13 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from ..common.arrays import Array
+from ..common.errors import check_count
 from ..readout import Readout
 
 # %% auto #0
 __all__ = ['SIZE_LIMITS', 'MAX_ROWS', 'MAX_CELLS', 'MIN_ROWS', 'MIN_DISTINCT_ROWS', 'COLUMNS_TRIED', 'MOST_DIFFERING', 'NARROW',
            'noted', 'check_size', 'sampled_rows', 'with_copies_grouped', 'counts_from_one', 'with_narrow_scores_noted',
-           'labels_like']
+           'labels_like', 'prepared']
 
 # %% ../../nbs/checks/preparation.ipynb #c1592bd3
 def noted(readout: Readout, note: str, **changes: object) -> Readout:
@@ -132,3 +134,20 @@ def labels_like(readout: Readout, other: Readout) -> Array:
     if readout.target.has_classes:
         return places[readout.labels]
     return readout.labels[:, np.argsort(places)] if readout.labels.ndim > 1 else readout.labels
+
+# %% ../../nbs/checks/preparation.ipynb #bfc38c27
+def prepared(readout: Readout, seed: int) -> Readout:
+    "A readout within the limits, sampled if it is very large, with copies of a row in one group."
+    if not isinstance(readout, Readout):
+        raise TypeError(
+            f"Pass a Readout, not a {type(readout).__name__}. For a saved one, pass "
+            "Readout.load(path)."
+        )
+    check_count("seed", seed, 0)
+    check_size(readout)
+    n_examples, rows = len(readout.labels), sampled_rows(readout, seed)
+    if rows is not None:
+        note = f"The checks used a random sample of {len(rows):,} of the {n_examples:,} examples."
+        names: Any = readout.example_names or range(n_examples)
+        readout = noted(readout.take(rows), note, example_names=[names[row] for row in rows])
+    return with_copies_grouped(readout)

@@ -16,6 +16,7 @@ from numpy.random import Generator
 
 from .annotations import annotation_errors, excused
 from .bypass import bypasses, with_other_context, without_context
+from .preparation import prepared
 from .redraw import Redrawer
 from .result import Result
 from .subject import MIN_EXAMPLES, Measurement, Subject, annotated_rows
@@ -94,11 +95,12 @@ def accuracy_sources(
     readout
         One or more models with their heads. Its `example_concepts` are used if it has them, and
         else its `concepts`. With under 20 annotated examples, only the bypass is measured.
+        A very large readout is sampled, as in `audit`.
     annotation_error
         The share of annotations that may be wrong, from 0 to 0.5; None stands for 0.05. Less is
         allowed for a concept whose detector agrees with its annotations better than that.
     seed
-        For the random draws.
+        For the random draws, and for the sample.
 
     Returns
     -------
@@ -121,7 +123,7 @@ def accuracy_sources(
     1   leakage    0.5
     2    bypass    0.0
     """
-    subject = Subject(readout, seed, annotation_error)
+    subject = Subject(prepared(readout, seed), seed, annotation_error)
     readout.head(0)  # which refuses a readout without heads
     return subject.once(sources)
 

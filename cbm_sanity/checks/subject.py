@@ -17,7 +17,7 @@ from .probes import with_stand_ins
 from .reliance import Reliance, reliance
 from .result import Result
 from ..common.arrays import Array
-from ..common.errors import check_count, check_number
+from ..common.errors import check_number
 from ..common.estimates import Estimate
 from ..readout import Readout
 
@@ -73,12 +73,6 @@ class Subject:
     _found: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.readout, Readout):
-            raise TypeError(
-                f"Pass a Readout, not a {type(self.readout).__name__}. For a saved one, pass "
-                "Readout.load(path)."
-            )
-        check_count("seed", self.seed, 0)
         check_number("annotation_error", self.stated_error, 0, 0.5)
 
     def once(self, work: Callable[[Subject], T]) -> T:
