@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import nbformat
+import pandas as pd
 import pytest
 from conftest import BIN
 from playwright.sync_api import expect, sync_playwright
@@ -21,14 +22,19 @@ explorer(decompose_uncertainty(simulate(n=60)), inputs=shapes(n_test=60).test.in
 BROWSER = """from cbm_sanity.data import shapes
 shapes(n_train=40, n_val=10, n_test=15).explore()"""
 
+ANNOTATOR = """from cbm_sanity.checks import annotate
+from cbm_sanity.checks.simulate import simulate
+from cbm_sanity.data import shapes
+annotate(simulate(n=60), "sheet.csv", inputs=shapes(n_test=60).test.inputs, n_answers=40)"""
+
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    "The address of a notebook with both widgets, on a JupyterLab of our own."
+    "The address of a notebook with the widgets, on a JupyterLab of our own."
     tmp_path = tmp_path_factory.mktemp("lab")
-    cells = [nbformat.v4.new_code_cell(code) for code in (CELL, BROWSER)]
+    cells = [nbformat.v4.new_code_cell(code) for code in (CELL, BROWSER, ANNOTATOR)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     notebook = nbformat.v4.new_notebook(cells=cells, metadata=kernel)
     nbformat.write(notebook, tmp_path / "explore.ipynb")
@@ -110,3 +116,21 @@ def test_browsing_a_data_set(page, tmp_path):
     cell.get_by_label("Page").fill("2")
     page.keyboard.press("Enter")
     expect(cards.locator("img")).to_have_count(3)
+
+
+def test_annotating_by_keys_and_buttons(page, tmp_path, tmp_path_factory):
+    cell = run_cell(page, 2)
+    expect(cell.get_by_text("0 of")).to_be_visible()
+    assert cell.get_by_alt_text("The example").bounding_box()["height"] == 400
+    cell.get_by_role("button", name="Yes (y)").click()
+    expect(cell.get_by_placeholder("Click here")).to_be_focused()
+    page.keyboard.type("n?yu", delay=100)
+    expect(cell.get_by_text("3 of")).to_be_visible()
+    page.keyboard.type("yy")
+    expect(cell.get_by_text("5 of")).to_be_visible()
+    cell.screenshot(path=tmp_path / "annotator.png")
+    (sheet,) = tmp_path_factory.getbasetemp().glob("lab0/sheet.csv")
+    assert pd.read_csv(sheet)["answer"][:5].tolist() == ["yes", "no", "?", "yes", "yes"]
+    run_cell(page, 2)
+    expect(cell.get_by_placeholder("Click here")).to_have_value("")
+    expect(cell.get_by_text("5 of")).to_be_visible()

@@ -223,6 +223,7 @@ def test_readout_format_3():
     assert readout.predict(0, readout.probs[0]).tolist() == [1, 0, 0]
     assert readout.slices["hospital"].tolist() == ["north", None, "Zürich"]
     np.testing.assert_equal(readout.slices["age"], [61, 47, np.nan])
+    assert readout.answers[["row", "answer", "p_example"]].tolist() == [(2, 1, 0.25), (0, 0, 0.5)]
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['rank_examples', 'explain_example', 'explorer', 'leakage_scores', 'effective_concepts', 'annotation_sheet',
-           'read_annotation_sheet', 'SwapResult', 'ConceptResult', 'HeadResult', 'UncertaintyResult', 'WorkedExample',
-           'LeakageResult', 'Gain', 'ScoresResult', 'SourcesResult', 'GroundingResult', 'EditResult',
-           'EffectiveConcepts', 'AuditResult', 'Check', 'Effect', 'Estimate']
+           'read_annotation_sheet', 'annotate', 'ask_model', 'SwapResult', 'ConceptResult', 'HeadResult',
+           'UncertaintyResult', 'WorkedExample', 'LeakageResult', 'Gain', 'ScoresResult', 'SourcesResult',
+           'GroundingResult', 'EditResult', 'EffectiveConcepts', 'AuditResult', 'Check', 'Effect', 'Estimate']
 
 # %% ../../nbs/checks/init.ipynb #293cdaff
+from .annotator import annotate
 from .audit import AuditResult
 from .concepts import ConceptResult
 from .edits.result import EditResult
@@ -19,7 +20,7 @@ from .interchangeability import HeadResult
 from .leakage.result import LeakageResult
 from .leakage.scores import ScoresResult, leakage_scores
 from .probes import Gain
-from .sheet import annotation_sheet, read_annotation_sheet
+from .sheet import annotation_sheet, ask_model, read_annotation_sheet
 from .side_channel import SourcesResult
 from .swap import SwapResult
 from .uncertainty import UncertaintyResult
@@ -36,6 +37,8 @@ _all_ = [
     "effective_concepts",
     "annotation_sheet",
     "read_annotation_sheet",
+    "annotate",
+    "ask_model",
     "SwapResult",
     "ConceptResult",
     "HeadResult",

@@ -151,7 +151,7 @@ def _noted(readout: Readout) -> Readout:
 def _references(reference: Readout | None, subject: Subject) -> list[Subject]:
     if reference is None:
         return []
-    shared = ("concepts", "example_concepts", "graded", "groups", "slices")
+    shared = ("concepts", "example_concepts", "graded", "groups", "slices", "answers")
     reference = replace(reference, **{name: getattr(subject.readout, name) for name in shared})
     bare = [replace(reference, heads=(), context=None, head_output=None)] if reference.heads else []
     return [replace(subject, readout=readout) for readout in [reference, *bare]]
@@ -322,7 +322,9 @@ class AuditResult(Result):
 
     @property
     def _lead(self) -> list[str]:
-        seen = self.grounding if self.checks["grounding"].effect else None
+        seen = (
+            self.grounding if self.checks["grounding"].effect and self.grounding.testable else None
+        )
         return [each.sentence for each in (self.sources, seen) if each]
 
     def __repr__(self) -> str:

@@ -56,6 +56,8 @@ def sampled_rows(readout: Readout, seed: int) -> Array | None:
         return None
     own = readout.concepts if readout.example_concepts is None else readout.example_concepts
     has_answer = ~np.isnan(np.fmax.reduce(own, axis=1))  # which makes no N × K mask
+    if readout.answers is not None:
+        has_answer[readout.answers["row"]] = True
     is_annotated = np.bincount(readout.units, has_answer) > 0
     sizes = np.bincount(readout.units)
     queue = np.lexsort((np.random.default_rng(seed).random(len(sizes)), ~is_annotated))

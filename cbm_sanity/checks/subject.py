@@ -45,6 +45,8 @@ class Measurement:
     # Further numbers about one model, which are worked out only if they are reported.
     details: Callable[[int], Mapping[str, float]] = lambda model: {}
     result: Result | None = None
+    # For a sheet's answers: how many more questions shrink the variance by a given factor.
+    questions_needed: Callable[[float], float] | None = None
 
     @classmethod
     def with_gaps(

@@ -24,12 +24,13 @@ from ..common.arrays import Array
 from ..common.display import announce, progress
 from ..common.errors import check_choice, check_count
 from ..common.files import cache_folder, check_writable, digest, write_text
+from .local import LocalModel, write_question
 from .providers import Provider, Reply, TimedOutError
 from ..readout import Readout
 
 # %% auto #0
-__all__ = ['SMALLEST_PICTURE', 'LARGEST_PICTURE', 'REPLY_TOKENS', 'PICTURE_BYTES', 'TEXT_BYTES', 'write_prompt', 'read_reply',
-           'read_start', 'examples_per_reply', 'LLM']
+__all__ = ['SMALLEST_PICTURE', 'LARGEST_PICTURE', 'REPLY_TOKENS', 'PICTURE_BYTES', 'TEXT_BYTES', 'MOST_AT_ONCE', 'write_prompt',
+           'read_reply', 'read_start', 'examples_per_reply', 'LLM']
 
 # %% ../../nbs/interventions/llm.ipynb #655e7cc9
 SMALLEST_PICTURE, LARGEST_PICTURE = 256, 768  # in pixels, on the longer side
@@ -139,6 +140,7 @@ def _batched(questions: Sequence[_Question], size: int) -> list[list[_Question]]
     return batches
 
 # %% ../../nbs/interventions/llm.ipynb #2e3b5a0f
+MOST_AT_ONCE = 200
 _UNANSWERED = {
     "blocked": "blocked some examples, which keep their predictions. See counts['blocked'].",
     "cut_off": "cut off its reply even for single examples, which keep their predictions. "
@@ -163,7 +165,7 @@ class LLM:
         for a command.
     max_calls
         The most calls that this object may make. Questions that need more are refused before any
-        is asked.
+        is asked. A local model makes none.
     **options
         Where the questions go, as below.
 
@@ -171,15 +173,18 @@ class LLM:
     ----------------
     provider : str, default "gemini"
         `"gemini"`, `"openai"` or `"anthropic"`, which need the `llm` extra; or `"codex_exec"` or
-        `"claude_exec"`, which run the `codex` or `claude` command.
+        `"claude_exec"`, which run the `codex` or `claude` command; or `"local"`, which runs an
+        open model from `transformers` here, and needs the `clip` extra.
     model : str, default None
-        The model's name. None takes `gemini-3.8-flash` for Gemini, and a command's own default.
-        OpenAI and Anthropic need one.
+        The model's name. None takes `gemini-3.8-flash` for Gemini, a command's own default, and
+        `HuggingFaceTB/SmolVLM-256M-Instruct` for `"local"`. OpenAI and Anthropic need one.
     base_url : str, default None
         The address of a compatible server. None takes `GOOGLE_GEMINI_BASE_URL`, `OPENAI_BASE_URL`
         or `ANTHROPIC_BASE_URL` from the environment, or else the service's own.
     executable : str, default None
         A command's path. None looks for it on `PATH`.
+    device : str, default None
+        Where a local model runs, such as `"cpu"` or `"cuda:1"`. None takes a card if there is one.
     timeout : float, default 600
         The seconds allowed for each try.
     retries : int, default 3
@@ -218,6 +223,7 @@ class LLM:
         check_count("max_calls", max_calls, 0)
         self.counts = Counter(calls=0, cached=0, malformed=0)
         self._known: dict[str, Array] = {}
+        self._local = LocalModel(str(self.provider.model), self.provider.device or "auto")
 
     def _is_known(self, key: str, n_concepts: int) -> bool:
         if key not in self._known:
@@ -297,6 +303,68 @@ class LLM:
                 else:
                     batches = _batched(rest, math.ceil(len(rest) / 2)) + batches
 
+    def _of_service(self, names: Sequence[str], rows: Array) -> Array:
+        "The answers of these examples about these concepts."
+        provider = self.provider
+        asker = digest(
+            provider.provider, provider.model, provider.other_address, write_prompt(names, [])
+        )
+        questions = []
+        for row in progress(rows.tolist(), desc="Preparing questions"):
+            content = _content(self.inputs[row])
+            questions.append(_Question(digest(asker, content), row, _share(content)))
+        # Examples with the same input have the same key, and are asked once.
+        new = {each.key: each for each in questions if not self._is_known(each.key, len(names))}
+        if new:
+            self._ask_all(names, list(new.values()))
+        return np.reshape([self._known[each.key] for each in questions], (len(rows), len(names)))
+
+    def _of_local(self, names: Sequence[str], row: int) -> list[float]:
+        "The probabilities of these concepts for one example."
+        content = _content(self.inputs[row])
+        keys = {
+            name: digest("local", self.provider.model, write_question(name), content)
+            for name in names
+        }
+        new = [name for name in names if not self._is_known(keys[name], 1)]
+        found = self._local.probabilities(content, new) if new else []
+        for name, probability in zip(new, found, strict=True):
+            self._keep([_Question(keys[name], row, 0)], np.array([[probability]]), "malformed")
+        return [self._known[keys[name]].item() for name in names]
+
+    def probabilities(self, readout: Readout, mask: Array) -> Array:
+        """Ask as a call does, but keep a local model's probabilities of yes.
+
+        Parameters
+        ----------
+        readout
+            The examples, whose concepts' names go into the prompt. None may be graded.
+        mask
+            The questions, as N × K booleans.
+
+        Returns
+        -------
+        Array
+            N × K numbers from 0 to 1, with NaN where there is none. Other providers give 0 or 1.
+        """
+        if len(self.inputs) != len(mask):
+            raise ValueError(f"inputs must hold the readout's {len(mask)} examples, in order.")
+        if readout.graded:
+            raise ValueError("An LLM answers yes or no. For graded concepts, use another answerer.")
+        names, answers = np.array(readout.concept_names), np.full(mask.shape, np.nan)
+        rows = np.flatnonzero(mask.any(axis=1))
+        if self.provider.provider == "local":
+            for row in progress(rows.tolist(), desc=f"Asking {self.provider.model}"):
+                answers[row, mask[row]] = self._of_local(names[mask[row]].tolist(), row)
+        elif len(names) <= MOST_AT_ONCE:
+            answers[rows] = self._of_service(readout.concept_names, rows)
+        else:
+            self._check_calls(int(mask.any(axis=0).sum()))
+            for k in np.flatnonzero(mask.any(axis=0)):
+                rows = np.flatnonzero(mask[:, k])
+                answers[rows, k] = self._of_service([str(names[k])], rows)[:, 0]
+        return answers
+
     def __call__(self, readout: Readout, mask: Array) -> Array:
         """Ask about every example that has a question, unless its answers are cached.
 
@@ -312,23 +380,4 @@ class LLM:
         Array
             N × K answers, 0 or 1, with NaN where there is none.
         """
-        if len(self.inputs) != len(mask):
-            raise ValueError(f"inputs must hold the readout's {len(mask)} examples, in order.")
-        if readout.graded:
-            raise ValueError("An LLM answers yes or no. For graded concepts, use another answerer.")
-        provider, names = self.provider, readout.concept_names
-        asker = digest(
-            provider.provider, provider.model, provider.other_address, write_prompt(names, [])
-        )
-        questions = []
-        for row in progress(np.flatnonzero(mask.any(axis=1)).tolist(), desc="Preparing questions"):
-            content = _content(self.inputs[row])
-            questions.append(_Question(digest(asker, content), row, _share(content)))
-        # Examples with the same input have the same key, and are asked once.
-        new = {each.key: each for each in questions if not self._is_known(each.key, len(names))}
-        if new:
-            self._ask_all(names, list(new.values()))
-        answers = np.full(mask.shape, np.nan)
-        for question in questions:
-            answers[question.row] = self._known[question.key]
-        return answers
+        return self.probabilities(readout, mask).round()

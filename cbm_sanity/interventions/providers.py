@@ -119,6 +119,7 @@ _KEYS = {
     "openai": ("OPENAI_API_KEY",),
     "anthropic": ("ANTHROPIC_API_KEY",),
 }
+_MODELS = {"gemini": "gemini-3.8-flash", "local": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 _COMMANDS = {"codex_exec": "codex", "claude_exec": "claude"}
 _ADDRESSES = {  # the variable that each client obeys, and where it goes without one
     "gemini": ("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com"),
@@ -136,23 +137,24 @@ class Provider:
     model: str | None = None
     base_url: str | None = None
     executable: str | None = None
+    device: str | None = None
     timeout: float = 600
     retries: int = 3
 
     def __post_init__(self) -> None:
-        check_choice("provider", self.provider, _SENDERS)
+        check_choice("provider", self.provider, [*_SENDERS, "local"])
         check_number("timeout", self.timeout, 0.1)
         check_count("retries", self.retries, 0, 20)
-        unused = "base_url" if self.is_command else "executable"
-        if getattr(self, unused) is not None:
-            raise ValueError(f"{unused} does not apply to {self.provider}. Leave it out.")
+        users = {"base_url": list(_KEYS), "executable": list(_COMMANDS), "device": ["local"]}
+        for option, providers in users.items():
+            if getattr(self, option) is not None and self.provider not in providers:
+                raise ValueError(f"{option} does not apply to {self.provider}. Leave it out.")
         url = urlsplit(self.base_url or "http://host")
         if url.scheme not in ("http", "https") or "@" in url.netloc or url.query:
             raise ValueError(
                 "base_url must start with http:// or https://, and hold no password or key."
             )
-        if self.provider == "gemini":
-            vars(self)["model"] = self.model or "gemini-3.8-flash"
+        vars(self)["model"] = self.model or _MODELS.get(self.provider)
         if not (self.model or self.is_command):
             raise ValueError(f"Name the model that {self.provider} is to run.")
 
@@ -174,7 +176,9 @@ class Provider:
         return self.other_address or _ADDRESSES[self.provider][1]
 
     def credential(self) -> str:
-        "The key, or the program's path."
+        "The key, or the program's path. A local model needs neither."
+        if self.provider == "local":
+            return ""
         if self.is_command:
             name = self.executable or _COMMANDS[self.provider]
             if path := shutil.which(user_path(name) if name.startswith(("~", "$")) else name):

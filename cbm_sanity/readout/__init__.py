@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from ..common.arrays import Array
 from ..common.files import PathLike
 from .adapters import SklearnHead, TorchHead, as_network, trial_for
+from .answers import answers_among
 from .binding import Binding
 from .file import read_readout, write_readout
 from .from_torch import naming_layout, run_detectors
@@ -271,6 +272,8 @@ def take(self: Readout, rows: ArrayLike | slice) -> Readout:
         if values is not None:
             changes[name] = values[positions]
     changes["slices"] = {name: values[positions] for name, values in self.slices.items()}
+    if self.answers is not None:
+        changes["answers"] = answers_among(self.answers, positions)
     if self.example_names is not None:
         changes["example_names"] = [self.example_names[row] for row in positions]
     if self.context is not None:
@@ -433,6 +436,9 @@ class Readout:
         Anything else that is known of each example, such as a finer diagnosis or a hospital: a
         data frame, a Series, or a mapping from names to N values, of which some may be missing.
         The attribute maps each name to an array, with NaN among numbers and `None` among texts.
+    answers
+        The answers to annotation sheets, with the chances that their questions were drawn with.
+        `read_annotation_sheet` and `ask_model` set it.
     predictions
         What each whole model predicted: M × N in the form of `labels`, or its M × N × Y logits or
         probabilities. With one model, the first axis may be left out. A head that gives other
@@ -481,6 +487,7 @@ class Readout:
     graded: Sequence[str]
     example_concepts: Array | None
     slices: Mapping[str, Array]
+    answers: Array | None
     notes: Sequence[str]
 
     schema: Schema = field(init=False)
@@ -509,6 +516,7 @@ class Readout:
         graded: Sequence[str] = (),
         example_concepts: ArrayLike | None = None,
         slices: Any = None,
+        answers: Array | None = None,
         predictions: ArrayLike | None = None,
         notes: Sequence[str] = (),
     ) -> None:

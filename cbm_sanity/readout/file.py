@@ -141,7 +141,7 @@ _REQUIRED = (
     "probs", "labels", "concept_names", "class_names", "model_names", "example_names", "exclusive",
 )  # fmt: skip
 _OPTIONAL = (
-    "concepts", "context", "groups", "example_concepts", "corrections",
+    "concepts", "context", "groups", "example_concepts", "corrections", "answers",
     "scale", "task", "head_output", "categorical", "graded", "notes",
 )  # fmt: skip
 

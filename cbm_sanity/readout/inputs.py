@@ -16,6 +16,7 @@ from ..common.arrays import Array, check_ids, read_only, to_array, to_numbers
 from ..common.errors import check_choice, check_names, listing
 from ..common.estimates import Estimate
 from .adapters import as_head
+from .answers import check_answers
 from .binding import Binding, bind, check_predictions
 from .frames import matched_inputs
 from .scales import SCALES, Scaling, check_corrections
@@ -212,6 +213,7 @@ def _example_fields(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"Got {len(labels)} labels for {n_examples} examples. Give one each.")
     slices = check_slices(given["slices"], n_examples)
     found = {"labels": labels, "class_names": names, "slices": slices}
+    found["answers"] = check_answers(given["answers"], *given["probs"].shape[1:])
     if given["example_names"] is not None:
         found["example_names"] = check_names("example", given["example_names"], n_examples)
     if given["groups"] is not None:

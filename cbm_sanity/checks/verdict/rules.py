@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from ..above_chance import measure_above_chance
+from ..answers import measure_confirmed, measure_seen
 from ..bypass import measure_bypass
 from ..class_order import measure_class_order
 from ..collapse import measure_collapse
@@ -23,7 +24,7 @@ from ..oracle import measure_oracle
 from ..side_channel import measure_side_channel
 from ..subject import MIN_EXAMPLES, Measurement, Subject
 from ..swap import measure_swap
-from .grade import Thresholds, judge
+from .grade import Thresholds, judge, worst_of
 from .wording import Check, Words, in_words
 from ...common.display import show
 from ...common.errors import check_choice, check_number
@@ -54,6 +55,8 @@ class Rule:
     is_about_heads: bool = False  # so that stand-ins cannot answer
     may_be_shared: bool = False  # so that label-blind detectors can lower a failure
     is_headline: bool = False
+    # The measurement from a sheet's answers, and those of the words that differ for it.
+    from_answers: tuple[Callable[[Subject], Measurement], Mapping[str, str]] | None = None
 
     def thresholds_in(self, table: Mapping[str, float]) -> Thresholds:
         warn, fail = table[f"{self.name}_warn"], table[f"{self.name}_fail"]
@@ -78,7 +81,19 @@ class Rule:
             blind = [reference.once(self.measure) for reference in references]
             finding = judge(found, thresholds, subject, blind)
         has_lam = subject not in references and subject.readout.scale != "score"
-        return in_words(finding, self.words, subject, has_lam=has_lam)
+        check = in_words(finding, self.words, subject, has_lam=has_lam)
+        if self.from_answers is None or subject.readout.answers is None:
+            return check
+        measure, words = self.from_answers
+        rule = replace(self, measure=measure, words=replace(self.words, **words), from_answers=None)
+        return _decisive(rule.run(subject, thresholds, references), check)
+
+
+def _decisive(first: Check, second: Check) -> Check:
+    "Of two checks of one question the worse counts, and either settles what the other cannot."
+    status = worst_of({first.status, second.status} - {"untestable"} or {"untestable"})
+    chosen, other = (first, second) if first.status == status else (second, first)
+    return replace(chosen, reason=f"{chosen.reason} {other.reason}") if other.effect else chosen
 
 
 RULES: dict[str, Rule] = {}
@@ -146,6 +161,7 @@ _RULES = [
         name="grounding",
         question="seen",
         measure=measure_grounding,
+        from_answers=(measure_seen, {}),
         thresholds=Thresholds(0.9, 0.4),
         enough=1,
         may_be_shared=True,
@@ -169,6 +185,15 @@ _RULES = [
         name="concepts",
         question="detected",
         measure=measure_concepts,
+        from_answers=(
+            measure_confirmed,
+            {
+                "metric": "confirmed",
+                "finding": "the concepts that {model} cites are present {cited:.0%} of the time, "
+                "against {elsewhere:.0%} where their scores are low. So {effect} of its claims "
+                "are confirmed, where guessing gets 0.50.",
+            },
+        ),
         thresholds=Thresholds(0.7, 0.6),
         limits=(0, 1),
         words=Words(

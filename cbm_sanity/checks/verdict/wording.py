@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,7 @@ class Words:
 
 # %% ../../../nbs/checks/verdict/wording.ipynb #073ed5de
 _ANNOTATE = "Annotate a few hundred answers: annotation_sheet() chooses them."
+_ANOTHER_SHEET = "Answer another annotation_sheet()."
 _BY_EXAMPLE = (
     "Annotate a few hundred single examples, and pass them as example_concepts beside the "
     "class-level ones. Or edit some inputs, and pass their readout as edited."
@@ -78,6 +79,22 @@ GAPS = {
         "Nothing can tell a detector from a lookup where a concept is not detected, or where its "
         "annotations hardly vary within a class.",
         _BY_EXAMPLE,
+    ),
+    "few answers": ("It needs at least 40 answers from people.", _ANOTHER_SHEET),
+    "model-labelled": (
+        "All the answers are model-labelled, and only people's answers can correct their bias.",
+        _ANNOTATE,
+    ),
+    "nothing cited": ("No answer is about a concept that a prediction cites.", _ANOTHER_SHEET),
+    "answers alike": (
+        "By the sheet's answers, the concepts are not detected, or examples of one class differ "
+        "no more often than wrong answers explain.",
+        f"{_ANOTHER_SHEET} Or edit some inputs, and pass their readout as edited.",
+    ),
+    "out of reach": (
+        "A sheet says nothing of concepts that it cannot ask about, that are never cited, or "
+        "whose scores are the same throughout a class.",
+        "Annotate all the concepts of some examples, or pass edited inputs.",
     ),
     "class-level": ("Class-level annotations cannot rule out leakage.", _BY_EXAMPLE),
     "few per class": (
@@ -200,12 +217,27 @@ def _of_parts(finding: Finding, words: Words) -> Iterator[str]:
         )
 
 
+def _of_answers(details: Mapping[str, float]) -> Iterator[str]:
+    yield "That is from {answers:,} answers, and for the model as a whole.".format(**details)
+    if 0.005 <= details["untested"] <= 1 - MOST:
+        yield "{untested:.0%} of the decisions rest on untested concepts.".format(**details)
+    if details["blank"]:
+        yield (
+            "The interval is wider while {blank:,} rows are blank: write ? where you cannot tell."
+        ).format(**details)
+    if details["model_labelled"]:
+        saved = f"about {details['saved']:,}" if details["saved"] else "none"
+        yield f"{details['model_labelled']:,} model-labelled answers saved {saved} of people's."
+
+
 def _of_details(details: Mapping[str, float]) -> Iterator[str]:
     if not np.isnan(details.get("on_exceptions", np.nan)):
         yield (
             "The detectors are right on {on_usual:.0%} of a class's usual cases, and on "
             "{on_exceptions:.0%} of its exceptions."
         ).format(**details)
+    if "answers" in details:
+        yield from _of_answers(details)
     if details.get("allowed_error", 0) >= 0.005:
         yield f"That allows for {details['allowed_error']:.1%} of the annotations being wrong."
     rate = details.get("vanishes_at", 0)
@@ -215,22 +247,30 @@ def _of_details(details: Mapping[str, float]) -> Iterator[str]:
         yield f"It would vanish if {rate:.0%} of the annotations were wrong."
 
 # %% ../../../nbs/checks/verdict/wording.ipynb #a40dd8bc
-def _examples_needed(finding: Finding, subject: Subject) -> int | None:
-    if finding.status != "untestable" or not np.isfinite(finding.growth):
+def _needed(finding: Finding, count: Callable[[float], float] | None) -> int | None:
+    "What would settle a doubt, to two digits. `count` gives that for a factor of growth."
+    if count is None or finding.status != "untestable" or not np.isfinite(finding.growth):
         return None
-    needed = max(finding.growth, 1.2) * len(subject.units)
+    needed = max(count(max(finding.growth, 1.2)), 10)
     step = 10 ** (int(np.log10(needed)) - 1)
     return int(np.ceil(needed / step) * step)
+
+
+def _examples_needed(finding: Finding, subject: Subject) -> int | None:
+    is_sheet = finding.measurement.questions_needed is not None
+    return _needed(finding, None if is_sheet else lambda growth: growth * len(subject.units))
 
 
 def _of_doubt(finding: Finding, subject: Subject) -> tuple[str, str]:
     "Why a check is untestable, and what would settle it."
     found = finding.measurement
+    reason = "The intervals are too wide to find a fault or to rule one out."
+    if needed := _needed(finding, found.questions_needed):
+        return reason, f"Answer about {needed:,} more questions: annotation_sheet() draws them."
     if needed := _examples_needed(finding, subject):
-        reason = "The intervals are too wide to find a fault or to rule one out."
         return reason, f"Audit on about {needed:,} examples, in place of {len(subject.units):,}."
     if finding.model not in found.models:
-        return GAPS["skill" if found.untested else found.gap]
+        return GAPS["skill" if found.untested and not found.questions_needed else found.gap]
     reason, advice = GAPS[found.gap]
     if 1 - MOST < finding.uncleared < 0.995:
         reason += f" That leaves {finding.uncleared:.0%} of the decisions untested."
