@@ -528,3 +528,11 @@ def test_edits_without_ids_need_evidence(edits):
     with pytest.raises(ValueError, match="--original-column none"):
         edits(ORDER, id=others)
     assert sum(edits(ORDER, "--original-column", "none", id=others).values()) > N
+
+
+def test_labels_in_a_file_of_their_own_must_be_borne_out(read, tmp_path):
+    np.save(tmp_path / "y.npy", Y[ORDER])
+    with pytest.raises(ValueError, match=r"y\.npy follow neither"):
+        read(truth=TRUTH[NAMES], labels=tmp_path / "y.npy")
+    np.save(tmp_path / "y.npy", Y)
+    assert is_right(read(truth=TRUTH[NAMES], labels=tmp_path / "y.npy"))

@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
+from scipy import sparse
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
@@ -333,3 +334,16 @@ def test_softmax_groups_are_found_and_sure_sigmoids_are_not():
     assert list(Readout([[0.7, 0.3], [0, 1]], **names).schema.whole_concepts) == ["colour"]
     assert not Readout([[0.7, 0.3], [0, 1]], categorical={}, **names).schema.categories
     assert not Readout([[1 - 1e-5, 2e-5], [0, 1]], **names).schema.categories
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+def test_masked_and_sparse_annotations():
+    truth = torch.tensor([[1.0, 0], [0, 1]])
+
+    def annotations(given):
+        return Readout(truth, concepts=given, labels=[0, 1]).concepts
+
+    masked = torch.masked.masked_tensor(truth, torch.tensor([[True, False], [True, True]]))
+    assert np.array_equal(annotations(masked), [[1, np.nan], [0, 1]], equal_nan=True)
+    for given in (truth.to_sparse(), sparse.csr_array(truth.numpy())):
+        assert np.array_equal(annotations(given), truth)

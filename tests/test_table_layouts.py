@@ -15,8 +15,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
+from typer.testing import CliRunner
 
 from cbm_sanity import Readout
+from cbm_sanity.cli.main import app
 from cbm_sanity.data import ConceptDataset, table
 from cbm_sanity.experiments.parameters import _options
 from cbm_sanity.tables.sheets import read_sheet
@@ -394,3 +396,40 @@ def test_small_files_that_unpack_to_too_much(tmp_path):
     found = json.loads(done.stdout)
     assert found.pop("formatted.xlsx") == [2000, 6] and "too deeply" in found.pop("deep.json")
     assert len(found) == 7 and all("is over the limit" in error for error in found.values()), found
+
+
+@pytest.mark.parametrize(
+    ("above", "separator"),
+    [
+        ("Pots, shelf A, room 2, May, J. Doe, draft", ","),
+        ("Pots, shelf A, room 2, May, J. Doe, draft\nid,size,kind,parts,parts,parts", ","),
+        ("Pots, shelf A", ";"),
+    ],
+)
+def test_a_title_as_wide_as_the_table_is_no_header(tmp_path, above, separator):
+    pots = POTS.rename(columns={"size": "size, cm"})
+    (tmp_path / "t.csv").write_text(
+        f"{above}\n{pots.to_csv(index=False, sep=separator, decimal=',')}"
+    )
+    found = read_sheet(tmp_path / "t.csv")
+    assert list(found) == list(pots) and len(found) == N
+
+
+def test_a_first_example_with_gaps_and_a_rare_class_is_no_header(tmp_path):
+    rows = BASE.assign(height=BASE["size"]).to_csv(index=False).partition("\n")[2]
+    (tmp_path / "t.csv").write_text(f"id,size,label,height\nodd,NA,vase,unknown\n{rows}")
+    assert read_sheet(tmp_path / "t.csv")["label"].iloc[0] == "vase"
+
+
+@pytest.mark.parametrize("command", ["collect", "compare", "sweep", "audit"])
+def test_deep_json_is_refused_in_records_notebooks_and_readouts(tmp_path, command):
+    deep, path = "[" * 10**5 + "]" * 10**5, tmp_path / "deep.ipynb"
+    path.write_text(deep)
+    if command == "audit":
+        np.savez(path := tmp_path / "deep.npz", meta=deep)
+    error = CliRunner().invoke(app, [command, str(path)]).exception
+    assert isinstance(error, ValueError) and path.name in str(error)
+
+
+def test_an_option_that_is_too_deep_to_parse_stays_text():
+    assert _options("data_options", f"a={'-' * 10**5}1") == {"a": f"{'-' * 10**5}1"}

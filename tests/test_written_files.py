@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import matplotlib.font_manager  # noqa: F401, so that its cache is not made in a test's home
 import pandas as pd
 import pytest
 from conftest import FIXTURES, command
@@ -17,6 +18,7 @@ from cbm_sanity import Readout, audit, compare
 from cbm_sanity.cli.collect import render
 from cbm_sanity.common import files
 from cbm_sanity.data import ImageFiles
+from cbm_sanity.experiments.extras import declaration
 
 READOUT = Readout.load(FIXTURES / "audit_v1_input.npz")
 
@@ -218,3 +220,12 @@ def test_pictures_paths_are_expanded(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     tiny.picture(0).save(tmp_path / "0.png")
     assert ImageFiles(["~/0.png"])[0].size == (16, 16)
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_training(tmp_path):
+    read, report = declaration("10_audit").read, tmp_path / "report.html"
+    read({"report": report})
+    assert not list(tmp_path.iterdir())
+    report.touch(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        read({"report": report})

@@ -8,9 +8,9 @@ from __future__ import annotations
 import numpy as np
 
 from .annotations import blocks
-from .subject import MIN_EXAMPLES, Measurement, Subject, annotated_rows
+from .subject import Measurement, Subject, annotated_rows
 from ..common.arrays import Array
-from ..common.estimates import Estimate
+from ..common.estimates import MIN_EXAMPLES, Estimate
 from ..common.stats import standardized
 
 # %% auto #0

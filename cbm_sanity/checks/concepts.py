@@ -15,7 +15,7 @@ from scipy import stats
 
 from .ranking import Question, RankedPairs, questions, ranked_scores
 from .result import Result
-from .subject import MIN_EXAMPLES, PART, Measurement, Subject, annotated_rows
+from .subject import PART, Measurement, Subject, annotated_rows
 from ..common.arrays import Array
 from cbm_sanity.common.display import (
     BLUE,
@@ -28,7 +28,7 @@ from cbm_sanity.common.display import (
     progress,
 )
 from ..common.errors import check_number
-from ..common.estimates import Estimate, average
+from ..common.estimates import MIN_EXAMPLES, Estimate, average
 from ..common.stats import balanced_accuracy, ratio, sample_std
 from ..readout import Readout
 from ..readout.scales import matching_cuts

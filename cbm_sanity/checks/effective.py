@@ -16,11 +16,10 @@ from numpy.typing import ArrayLike
 
 from .probes import N_FOLDS, deal_folds
 from .result import Result
-from .subject import MIN_EXAMPLES
 from ..common.arrays import Array, to_numbers
 from ..common.display import BLUE, GREY, axes, legend_above, progress
 from ..common.errors import check_count
-from ..common.estimates import Estimate, average, with_interval
+from ..common.estimates import MIN_EXAMPLES, Estimate, average, with_interval
 from ..common.stats import standardized
 from ..readout import Readout
 from ..readout.tasks import Task

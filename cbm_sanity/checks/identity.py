@@ -12,9 +12,9 @@ import numpy as np
 from .annotations import blocks, twins
 from .bypass import bypassed_shares, with_other_context
 from .probes import balancing_weights, held_out_head
-from .subject import MIN_EXAMPLES, Measurement, Subject, annotated_rows
+from .subject import Measurement, Subject, annotated_rows
 from ..common.arrays import Array
-from ..common.estimates import Estimate, average
+from ..common.estimates import MIN_EXAMPLES, Estimate, average
 
 # %% auto #0
 __all__ = ['NEGLIGIBLE', 'ends', 'permuted', 'own_survival', 'new_survival', 'measure_identity']

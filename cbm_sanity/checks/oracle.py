@@ -9,8 +9,9 @@ import numpy as np
 
 from .bypass import bypassed_shares
 from .probes import held_out_predictions
-from .subject import MIN_EXAMPLES, Measurement, Subject, annotated_rows
+from .subject import Measurement, Subject, annotated_rows
 from ..common.arrays import Array
+from ..common.estimates import MIN_EXAMPLES
 
 # %% auto #0
 __all__ = ['new_head', 'measure_oracle']

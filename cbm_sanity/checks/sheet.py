@@ -16,10 +16,10 @@ from scipy.stats import binom
 
 from .concepts import MIN_SIDE
 from .probes import with_stand_ins
-from .subject import MIN_EXAMPLES
 from ..common.arrays import Array
 from ..common.display import progress, spreadsheet_text
 from ..common.errors import check_choice, check_count, listing
+from ..common.estimates import MIN_EXAMPLES
 from ..common.files import PathLike, atomic, digest, user_path
 from ..readout import Readout
 from ..tables import TableOptions

@@ -18,10 +18,10 @@ from .annotations import annotation_errors, excused
 from .bypass import bypasses, with_other_context, without_context
 from .redraw import Redrawer
 from .result import Result
-from .subject import MIN_EXAMPLES, Measurement, Subject, annotated_rows
+from .subject import Measurement, Subject, annotated_rows
 from ..common.arrays import Array
 from ..common.display import BLUE, GREY, ORANGE, RED, axes, name_rows, progress
-from ..common.estimates import Estimate, average
+from ..common.estimates import MIN_EXAMPLES, Estimate, average
 from ..readout import Readout
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from ..readout import Readout
 T = TypeVar("T")
 
 # %% auto #0
-__all__ = ['T', 'PART', 'USUAL_ERROR', 'MIN_EXAMPLES', 'Measurement', 'Subject', 'annotated_rows']
+__all__ = ['T', 'PART', 'USUAL_ERROR', 'Measurement', 'Subject', 'annotated_rows']
 
 # %% ../../nbs/checks/subject.ipynb #760e5b20
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,6 @@ PART = ["model", "kind", "name", "weight", "value", "error"]
 
 # %% ../../nbs/checks/subject.ipynb #2289e504
 USUAL_ERROR = 0.05
-MIN_EXAMPLES = 20
 
 
 @dataclass(frozen=True, eq=False)

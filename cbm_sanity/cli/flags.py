@@ -16,6 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..common.files import check_output
 from ..readout.from_tables import PredictionOptions
 from ..tables import TableWarning
 
@@ -106,8 +107,7 @@ def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
     "Refuse an output that cannot be written, or that would replace another file of this run."
     taken = {path.resolve() for path in inputs}
     for path in outputs:
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"Cannot write {path}. Name a file in a folder that exists.")
+        check_output(path)
         if path.resolve() in taken:
             raise ValueError(f"{path} is also an input or another output. Choose another name.")
         taken.add(path.resolve())

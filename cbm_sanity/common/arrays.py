@@ -27,10 +27,15 @@ def present(probs: Any) -> Any:
 def to_array(values: Any) -> Array:
     "A NumPy array from an array, a table, a list, or tensors on any device."
     if hasattr(values, "detach"):
-        tensor = values.detach().cpu()
+        if hasattr(values, "get_mask"):  # torch.masked, whose mask marks what is known
+            data, is_known = to_array(values.get_data()), to_array(values.get_mask())
+            return np.where(is_known, data, np.nan)
+        tensor = values.detach().cpu().to_dense()
         if "bfloat16" in str(tensor.dtype):
             tensor = tensor.float()
         return tensor.numpy()
+    if hasattr(values, "toarray"):
+        return values.toarray()
     if np.ma.is_masked(values):
         missing = np.array(np.nan if values.dtype.kind in "biuf" else None)
         return np.where(values.mask, missing, values.data)

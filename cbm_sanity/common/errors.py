@@ -16,8 +16,8 @@ from types import ModuleType
 from typing import Any
 
 # %% auto #0
-__all__ = ['listing', 'check_choice', 'check_number', 'check_count', 'check_names', 'check_groups', 'position', 'as_list',
-           'import_extra', 'is_out_of_memory']
+__all__ = ['TOO_DEEP', 'listing', 'check_choice', 'check_number', 'check_count', 'check_names', 'check_groups', 'position',
+           'as_list', 'import_extra', 'is_out_of_memory']
 
 # %% ../../nbs/common/errors.ipynb #a28552d4
 def listing(values: Iterable[object], *, limit: int = 20) -> str:
@@ -101,6 +101,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 # %% ../../nbs/common/errors.ipynb #a583a70a
+TOO_DEEP = (RecursionError, MemoryError)  # what Python's parser raises for a deeply nested text
+
+
 def is_out_of_memory(error: Exception) -> bool:
     "Whether an error says that memory ran out."
     words = r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc"

@@ -15,9 +15,12 @@ from .arrays import Array
 from .stats import stratum_sums
 
 # %% auto #0
-__all__ = ['standard_errors', 'Estimate', 'mean_of', 'average', 'with_interval']
+__all__ = ['MIN_EXAMPLES', 'standard_errors', 'Estimate', 'mean_of', 'average', 'with_interval']
 
 # %% ../../nbs/common/estimates.ipynb #ae408a10
+MIN_EXAMPLES = 20  # with fewer independent ones, no check can tell anything
+
+
 def standard_errors(influences: Array, units: Array) -> Array:
     "For N influences, or for each column of N × J."
     n_groups = units.max() + 1

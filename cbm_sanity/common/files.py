@@ -28,7 +28,8 @@ from .errors import listing
 
 # %% auto #0
 __all__ = ['PathLike', 'WRITTEN', 'user_path', 'with_user_paths', 'writing_to', 'cache_folder', 'digest', 'atomic', 'write_text',
-           'check_writable', 'check_replaceable', 'write_folder', 'locked', 'check_version', 'to_json']
+           'check_output', 'check_writable', 'check_replaceable', 'write_folder', 'locked', 'check_version', 'to_json',
+           'from_json']
 
 # %% ../../nbs/common/files.ipynb #2707d7fa
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -176,6 +177,15 @@ def write_text(path: PathLike, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def check_output(path: Path) -> None:
+    "Fail now, and not after the work, if `atomic` could not write this file."
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"Cannot write {path}. Name a file in a folder that exists.")
+    if not _is_stream(path):
+        with writing_to(path.resolve().parent), _stand_in(path.resolve()):
+            pass
+
+
 def check_writable(folder: Path) -> None:
     "Fail now, and not after the work, if its result could not be stored in this folder."
     nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
@@ -317,3 +327,11 @@ def to_json(value: Any) -> Any:
     if value is None or isinstance(value, int | str):
         return value
     return str(value)
+
+# %% ../../nbs/common/files.ipynb #59a139d0
+def from_json(text: str | bytes) -> Any:
+    "The value in a JSON text that someone else may have written."
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise json.JSONDecodeError("nested too deeply", "", 0) from None

@@ -11,11 +11,12 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ..checks.subject import MIN_EXAMPLES, Measurement, Subject
+from ..checks.subject import Measurement, Subject
 from ..checks.verdict.grade import MOST
 from ..checks.verdict.wording import GAPS
 from ..common.display import progress
 from ..common.errors import as_list, check_choice, check_count, check_number, listing
+from ..common.estimates import MIN_EXAMPLES
 from .intervals import SeedMean, interval
 from .metrics import Metric, metrics_for
 from .pairing import paired

@@ -5,7 +5,6 @@
 # %% ../../nbs/data/cebab.ipynb #e81e77e4
 from __future__ import annotations
 
-import json
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ import pandas as pd
 
 from ..common.arrays import Array
 from ..common.errors import check_choice
-from ..common.files import PathLike, user_path
+from ..common.files import PathLike, from_json, user_path
 from .archives import fetch_file
 from .dataset import ConceptDataset
 from .fields import Edit
@@ -70,7 +69,7 @@ _COLUMNS += [f"{aspect}_aspect_majority" for aspect in ASPECTS]
 
 def _read_split(path: Path | zipfile.Path) -> pd.DataFrame:
     try:
-        return pd.DataFrame(json.loads(path.read_bytes()))[_COLUMNS]
+        return pd.DataFrame(from_json(path.read_bytes()))[_COLUMNS]
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise ValueError(f"Cannot read {path} ({error}). Restore it from the archive.") from None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from ..common.errors import check_choice, check_count, check_names
-from ..common.files import PathLike, user_path
+from ..common.files import PathLike, from_json, user_path
 from .dataset import ConceptDataset
 from .robots.labels import ROBOT_CONCEPTS
 from ..tables.text import read_text
@@ -102,9 +102,7 @@ def _file_entries(path: PathLike) -> Iterable[Entry]:
 # %% ../../nbs/data/descriptions.ipynb #326399f1
 def _parsed(path: PathLike, text: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError(f'{path} is nested too deeply. Write {{"text": "…"}}.') from None
+        return from_json(text)
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}"
         raise ValueError(f'{where}, is not JSON ({error.msg}). Write {{"text": "…"}}.') from None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..common.errors import as_list, check_choice, check_count, check_number, listing
-from ..common.files import user_path
+from ..common.files import check_output, user_path
 from ..data.dataset import ConceptDataset
 from ..data.edits import MAX_EDITED, check_editor, with_agreement
 from ..data.faults import with_missing
@@ -132,8 +132,9 @@ def _benchmarks_cbm(options: Mapping[str, Any]) -> dict[str, Any]:
 def _audit(given: Mapping[str, Any]) -> dict[str, Any]:
     if given["report"] is not None:
         path = user_path(str(given["report"]))
-        if path.suffix != ".html" or not path.parent.is_dir():
+        if path.suffix != ".html":
             raise ValueError(f"Cannot write {path}. Name an .html file in a folder that exists.")
+        check_output(path)
     return {}
 
 

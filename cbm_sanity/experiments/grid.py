@@ -19,8 +19,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import check_choice, check_count
-from ..common.files import digest, user_path
+from ..common.errors import TOO_DEEP, check_choice, check_count
+from ..common.files import digest, from_json, user_path
 from .record import find_record
 from ..tables.text import read_text
 
@@ -31,7 +31,7 @@ __all__ = ['FILE_DIGEST', 'file_digest', 'sealed', 'Point', 'notebook_folder', '
 # %% ../../nbs/experiments/grid.ipynb #147988b1
 def _code(notebook: str) -> list[str]:
     "A notebook's code, without the cell that papermill adds."
-    cells = [cell for cell in json.loads(notebook)["cells"] if cell["cell_type"] == "code"]
+    cells = [cell for cell in from_json(notebook)["cells"] if cell["cell_type"] == "code"]
     own = [cell for cell in cells if "injected-parameters" not in cell["metadata"].get("tags", [])]
     return ["".join(cell["source"]) for cell in own]
 
@@ -52,7 +52,7 @@ _SEAL = "cbm_sanity_digest"
 
 def sealed(text: str) -> str:
     "A notebook with its seal."
-    notebook = json.loads(text)
+    notebook = from_json(text)
     notebook["metadata"].pop(_SEAL, None)
     notebook["metadata"][_SEAL] = digest(notebook)
     return json.dumps(notebook, ensure_ascii=False, indent=1) + "\n"
@@ -109,7 +109,7 @@ class Point:
     @property
     def has_other_file(self) -> bool:
         "Whether this finished point has a digest of its `data_dir` that no longer holds."
-        known = json.loads(read_text(self.path))["metadata"].get(FILE_DIGEST)
+        known = from_json(read_text(self.path))["metadata"].get(FILE_DIGEST)
         return known is not None and file_digest(self.data_path) not in (known, None)
 
 # %% ../../nbs/experiments/grid.ipynb #9191d9b1
@@ -132,11 +132,11 @@ def find_notebook(name: str) -> Path:
 def _defaults(path: Path, text: str) -> tuple[dict[str, Any], str | None]:
     "The values in the parameters cell, and the name of the experiment that the notebook runs."
     try:
-        cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+        cells = [cell for cell in from_json(text)["cells"] if cell["cell_type"] == "code"]
         (cell,) = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
         lines: list[Any] = ast.parse("".join(cell["source"])).body
         values = {line.targets[0].id: ast.literal_eval(line.value) for line in lines}
-    except (ValueError, KeyError, TypeError, SyntaxError, AttributeError):
+    except (ValueError, KeyError, TypeError, SyntaxError, AttributeError, *TOO_DEEP):
         raise ValueError(
             f"{path} is no experiment. It needs one cell of plain assignments, tagged parameters."
         ) from None

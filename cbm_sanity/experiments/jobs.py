@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..common.errors import check_choice, check_count, import_extra
+from ..common.errors import TOO_DEEP, check_choice, check_count, import_extra
 from ..common.files import user_path
 
 # %% auto #0
@@ -56,7 +56,7 @@ def read_cluster_options(flags: Sequence[str]) -> dict[str, Any]:
         elif text != "None":
             try:
                 options[name] = _typed(name, text)
-            except (ValueError, SyntaxError):
+            except (ValueError, SyntaxError, *TOO_DEEP):
                 raise ValueError(unreadable) from None
     return options
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..common.errors import check_choice, listing
+from ..common.errors import TOO_DEEP, check_choice, listing
 from ..common.files import digest
 from ..data.awa import awa
 from ..data.cebab import cebab
@@ -64,7 +64,7 @@ def _literal(value: Any) -> Any:
         return value.lower() == "true"
     try:
         return ast.literal_eval(value)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, *TOO_DEEP):
         return value
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..common.files import PathLike, check_version, to_json, user_path
+from ..common.files import PathLike, check_version, from_json, to_json, user_path
 from ..tables.text import read_text
 
 # %% auto #0
@@ -67,7 +67,7 @@ def store_record(summary: str, **content: Any) -> None:
 def find_record(path: Path) -> dict[str, Any] | None:
     "A notebook's record, or None if it has none."
     try:
-        notebook = json.loads(read_text(path))
+        notebook = from_json(read_text(path))
         outputs = [out for cell in notebook["cells"] for out in cell.get("outputs", [])]
         has_failed = notebook.get("metadata", {}).get("papermill", {}).get("exception")
         before_errors = list(takewhile(lambda out: out.get("output_type") != "error", outputs))

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ..common.arrays import Array, is_half_precision, to_array
 from ..common.errors import listing
@@ -177,10 +176,6 @@ def _input_order(estimator: Any, names: Sequence[str], has_context: bool) -> Arr
     return order
 
 # %% ../../nbs/readout/adapters.ipynb #f9eea426
-def _dense(values: Any) -> Array:
-    return values.toarray() if sparse.issparse(values) else to_array(values)
-
-
 @dataclass(frozen=True, eq=False)
 class SklearnHead:
     "A fitted estimator. Its input `j` is column `order[j]` of the scores and the context."
@@ -199,7 +194,7 @@ class SklearnHead:
             # Each label has a table, with a column for each value that it had in training.
             tables = zip(answers, self.estimator.classes_, strict=True)
             return np.column_stack([beliefs @ (values == 1) for beliefs, values in tables])
-        answers = _dense(answers)
+        answers = to_array(answers)
         if self.method == "decision_function" or not self.has_classes:
             return answers
         if self.method == "predict":
@@ -243,7 +238,7 @@ def _from_sklearn(
     head, estimator = _fullest_answers(original, trial, task), original.estimator
     expected = trial(head)
     if is_plain and type(estimator).__name__ in ("LogisticRegression", "LogisticRegressionCV"):
-        weight = _dense(estimator.coef_)
+        weight = to_array(estimator.coef_)
         bias = np.broadcast_to(estimator.intercept_, len(weight))
         linear = _in_concept_order(LinearHead(weight, bias), head.order)
         if same_outputs(task.beliefs(trial(linear)), task.beliefs(task.shaped(expected))):
@@ -371,7 +366,7 @@ def _one_layer_of(estimators: list[Any]) -> list[Layer]:
     "Linear models side by side, or nothing if they are not linear."
     if not all(hasattr(estimator, "coef_") for estimator in estimators):
         return []
-    weight = np.vstack([_dense(estimator.coef_) for estimator in estimators])
+    weight = np.vstack([to_array(estimator.coef_) for estimator in estimators])
     bias = np.hstack([estimator.intercept_ for estimator in estimators])
     return [(weight, np.broadcast_to(bias, len(weight)))]
 

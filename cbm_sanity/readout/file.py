@@ -17,7 +17,7 @@ from tqdm.utils import CallbackIOWrapper
 
 from ..common.arrays import Array
 from ..common.display import progress
-from ..common.files import PathLike, atomic, check_version, user_path
+from ..common.files import PathLike, atomic, check_version, from_json, user_path
 from .heads import ACTIVATIONS, BOUND_HEADS, Head, Layer, LinearHead, NetworkHead
 
 # %% auto #0
@@ -102,7 +102,7 @@ def _read_archive(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
                 raise MemoryError(f"{path} unpacks to over 8 GB. Save fewer examples or models.")
         with np.load(path, allow_pickle=False) as file:
             arrays = dict(file)
-        return arrays, dict(json.loads(str(arrays["meta"])))
+        return arrays, dict(from_json(str(arrays["meta"])))
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is damaged or is not a readout ({error}). Write it with Readout.save()."

@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..common.arrays import Array
 from ..common.errors import as_list, check_choice, listing
+from ..common.estimates import MIN_EXAMPLES
 from . import Readout
 from .head_file import check_square, class_order, linear_head, read_weights
 from .inputs import ROUNDING
@@ -136,9 +137,6 @@ def _read_labels(
     return np.array(list(labels.values())).T, list(labels)
 
 # %% ../../nbs/readout/from_tables.ipynb #d6f2e94e
-_FEWEST_ROWS = 20  # with fewer, no check can tell anything
-
-
 def _refuse_folds(book: Codebook, files: Sequence[str], matches: Sequence[RowMatch]) -> None:
     has_row = [match.places >= 0 for match in matches]
     if any((a & b).sum() < min(a.sum(), b.sum()) / 2 for a, b in combinations(has_row, 2)):
@@ -155,7 +153,7 @@ def _audited_rows(
 ) -> Array:
     rows = np.flatnonzero(np.all([match.places >= 0 for match in matches], axis=0))
     n_offered = min(len(match.own.cells) if match.own else len(truth) for match in matches)
-    if len(rows) < min(_FEWEST_ROWS, min(n_offered, len(truth)) / 2):
+    if len(rows) < min(MIN_EXAMPLES, min(n_offered, len(truth)) / 2):
         raise ValueError(f"Only {len(rows)} examples are in all the files. Use the same in each.")
     label_columns = columns_of(truth[list(labels)].iloc[rows])
     return rows[codes.labelled_rows(book, list(label_columns.values()))]
@@ -404,17 +402,27 @@ def _concept_fields(
     }
 
 # %% ../../nbs/readout/from_tables.ipynb #729e451b
+def _with_class_means(truth: _Truth, values: Array) -> tuple[Array, Array]:
+    "Every other row of N × K values, and the means of its class in the rest."
+    strata = truth.task.strata(truth.labels)
+    means = pd.DataFrame(values[::2]).groupby(strata[::2]).mean()
+    return values[1::2], means.reindex(strata[1::2]).to_numpy()
+
+
+def _check_labels_file(truth: _Truth, path: Path, scores: Array, concepts: Array) -> None:
+    if not is_borne_out(*_with_class_means(truth, np.hstack([scores, concepts]))):
+        raise ValueError(
+            f"The labels in {path.name} follow neither the concepts nor the scores throughout, so "
+            f"they may be in another order than {file_name(truth.table)}. Put them in its order. "
+            "If they are, save them in that file."
+        )
+
+
 def _is_borne_out(truth: _Truth, model: _Model, scores: Array, concepts: Array) -> bool:
     labels, answers = truth.labels, model.copies if model.guesses is None else model.guesses
     if np.isnan(concepts).all():
-        strata = truth.task.strata(labels)
-        means = pd.DataFrame(scores[::2]).groupby(strata[::2]).mean()
-        scores, concepts, labels = (
-            scores[1::2],
-            means.reindex(strata[1::2]).to_numpy(),
-            labels[1::2],
-        )
-        answers = None if answers is None else answers[1::2]
+        scores, concepts = _with_class_means(truth, scores)
+        labels, answers = labels[1::2], None if answers is None else answers[1::2]
     if answers is not None:
         scores = np.column_stack([scores, pd.Index(truth.classes).get_indexer(answers)])
         concepts = np.column_stack([concepts, labels])
@@ -580,6 +588,8 @@ def read_tables(
     for scores, model, match in zip(fields["probs"], models, matches, strict=True):
         if model.table.attrs["path"] != truth.table.attrs["path"]:
             _check_match(book, truth, model, match, scores, fields["concepts"])
+    if options.labels and options.id_column != "none":
+        _check_labels_file(truth, options.labels, fields["probs"][0], fields["concepts"])
 
     # The readout
     if options.heads:

@@ -24,10 +24,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..common.arrays import Array
 from ..common.errors import as_list, check_choice
 from . import DEFAULTS, Names
-from .text import TEXT
 
 # %% auto #0
-__all__ = ['MISSING', 'YES', 'NO', 'ANSWERS', 'SAMPLE_ROWS', 'key_of', 'as_text', 'canonical', 'file_name', 'refuse_cell',
+__all__ = ['MISSING', 'YES', 'NO', 'ANSWERS', 'TEXT', 'SAMPLE_ROWS', 'key_of', 'as_text', 'canonical', 'file_name', 'refuse_cell',
            'Distinct', 'Column', 'columns_of', 'binary', 'numeric_share', 'numbers', 'name_key', 'names_like',
            'find_column', 'find_columns']
 
@@ -56,6 +55,9 @@ def key_of(cell: str) -> str:
     return key.removeprefix("+") if key[1:].isdecimal() else key
 
 # %% ../../nbs/tables/cells.ipynb #58becd6a
+TEXT = pd.StringDtype("pyarrow")
+
+
 def as_text(cells: pd.Series) -> pd.Series:
     "Cells as text, also where the file stored numbers."
     if cells.dtype.kind not in "iuf":

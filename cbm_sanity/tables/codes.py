@@ -18,8 +18,7 @@ import pandas as pd
 from ..common.arrays import Array
 from ..common.errors import as_list, listing
 from . import DEFAULTS, Codes, TableOptions, note
-from .cells import ANSWERS, MISSING, NO, Column, find_columns, key_of
-from .text import TEXT
+from .cells import ANSWERS, MISSING, NO, TEXT, Column, find_columns, key_of
 
 # %% auto #0
 __all__ = ['TICKS', 'DOUBTFUL', 'SENTINELS', 'LISTED', 'DROPPED', 'MAX_CATEGORIES', 'Declared', 'Codebook', 'warn_of_unused',

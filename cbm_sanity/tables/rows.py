@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..common.arrays import Array
 from ..common.errors import listing
+from ..common.estimates import MIN_EXAMPLES
 from cbm_sanity.tables.cells import (
     ANSWERS,
     Column,
@@ -231,7 +232,7 @@ def match_rows(book: Codebook, table: pd.DataFrame, truth: pd.DataFrame) -> RowM
     return _by_order(table, truth)
 
 # %% ../../nbs/tables/rows.ipynb #c6740cff
-_MOST_STEPS, _FEWEST_STEPS = 20_000, 20
+_MOST_STEPS = 20_000
 
 
 def _steps(first: Array, second: Array, order: Array) -> Array:
@@ -249,12 +250,12 @@ def _z(steps: Array) -> Array:
 # %% ../../nbs/tables/rows.ipynb #960b134c
 def is_borne_out(first: Array, second: Array) -> bool:
     "Whether two arrays of N × K, of which each column should follow its partner, fit row by row."
-    if len(first) <= _FEWEST_STEPS:
+    if len(first) <= MIN_EXAMPLES:
         return True
     steps = _steps(first, second, np.arange(len(first)))
-    if len(steps) < 2 * _FEWEST_STEPS:
+    if len(steps) < 2 * MIN_EXAMPLES:
         steps = _steps(first, second, np.random.default_rng(0).permutation(len(first)))
-    if len(steps) < _FEWEST_STEPS:
+    if len(steps) < MIN_EXAMPLES:
         return True
     totals = steps.sum(axis=1)
     stretches = np.array_split(totals, np.clip(len(totals) // 25, 1, 8))

@@ -23,11 +23,13 @@ import pyarrow.compute as pc
 from ..common.arrays import Array
 from ..common.errors import as_list, listing
 from . import DEFAULTS, TableOptions, check_shape, formats, note
+from .cells import TEXT
 from cbm_sanity.tables.text import (
-    TEXT,
     TOP_ROWS,
     Rows,
     decode,
+    is_number,
+    names_columns,
     read_bytes,
     read_grid,
     separated,
@@ -58,17 +60,13 @@ def _tidy(rows: Rows) -> Rows:
     return kept
 
 # %% ../../nbs/tables/sheets.ipynb #98820665
-def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell) is not None
-
-
 def _is_data(cells: list[str], body: list[list[str]]) -> bool:
     numbers, recurs = [], False
     for place, cell in enumerate(cells):
         below = {row[place] for row in body if place < len(row) and row != cells} - {""}
-        if _is_number(cell):
+        if is_number(cell):
             numbers.append(cell)
-        elif cell and below and all(map(_is_number, below)):
+        elif cell and below and all(map(is_number, below)):
             return False
         else:
             recurs |= cell in below
@@ -100,7 +98,10 @@ def _find_header(rows: Rows) -> tuple[int, list[str]] | None:
         is_one_short = n_unnamed == 1 and (not cells[0] or widest > 3 or body[0][0].isdecimal())
         if len(cells) == usual and _is_data(cells, body):
             return number - 1, [str(place) for place in range(len(cells))]
-        if n_unnamed <= 0 or is_one_short:
+        is_title = any(
+            names_columns(row, body[at + 1 :]) for at, row in enumerate(body[:3]) if row != cells
+        )
+        if (n_unnamed <= 0 or is_one_short) and not is_title:
             lacks_first = is_one_short and _omits_row_names(cells, body)
             return number, ["", *cells] if lacks_first else cells
     return None
@@ -250,6 +251,8 @@ def _header(
         raise ValueError(f"{path} holds no table. It needs a header row, and rows below it.")
     if found[0] not in dict(rows) or found[1][-1] != dict(rows)[found[0]][-1]:
         note(notes, f"{path.name} has no header row, so its columns are numbered from 0.")
+    elif any(number < found[0] and _n_filled(cells) >= len(found[1]) for number, cells in rows):
+        note(notes, f"{path.name}: row {found[0]} is the header, and the rows above are left out.")
     return found
 
 # %% ../../nbs/tables/sheets.ipynb #10687da9
@@ -267,7 +270,7 @@ def _table_sheets(pages: Mapping[str, formats.Page], needs: Sequence[str]) -> li
     def explains(name: str) -> bool:
         columns = [set(map(str.lower, column)) for column in pages[name].grid[:TOP_ROWS].T]
         others = [names for other, names in headers.items() if other != name]
-        words = [{word for word in names if not _is_number(word)} for names in others]
+        words = [{word for word in names if not is_number(word)} for names in others]
         return any(
             len(names & cells) > max(1, len(names) / 2) for names in words for cells in columns
         )

@@ -23,9 +23,11 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from . import MAX_BYTES, TableOptions, check_limit, check_shape, note
+from .cells import MISSING, TEXT
 
 # %% auto #0
-__all__ = ['Rows', 'TEXT', 'TOP_ROWS', 'read_bytes', 'decode', 'read_text', 'top_rows', 'separated', 'grid_of', 'read_grid']
+__all__ = ['Rows', 'TOP_ROWS', 'read_bytes', 'decode', 'read_text', 'top_rows', 'is_number', 'names_columns', 'separated',
+           'grid_of', 'read_grid']
 
 # %% ../../nbs/tables/text.ipynb #1f60b595
 def read_bytes(path: Path) -> bytes:
@@ -70,7 +72,6 @@ def read_text(path: Path) -> str:
 
 # %% ../../nbs/tables/text.ipynb #f7a2127a
 Rows: TypeAlias = list[tuple[int, list[str]]]  # each row's number in the file, and its cells
-TEXT = pd.StringDtype("pyarrow")
 TOP_ROWS = 250
 _TOP_CHARACTERS = 2_000_000
 _LINE = re.compile(r".+\n?|\n")
@@ -85,19 +86,40 @@ def top_rows(text: str, separator: str) -> Rows:
     filled = ((number, cells) for number, cells in enumerate(rows, start=1) if any(cells))
     return list(islice(filled, TOP_ROWS))
 
+# %% ../../nbs/tables/text.ipynb #c4e62edd
+def is_number(cell: str) -> bool:
+    "Whether a cell is a number, with any decimal mark."
+    return re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell) is not None
+
+
+def names_columns(cells: list[str], body: list[list[str]]) -> bool:
+    "Whether a row evidently names two or more of the columns below it, and is data in none."
+    if len(set(cells)) < len(cells) or any(map(is_number, cells)) or not all(cells[1:]):
+        return False
+    n_named = 0
+    for place, cell in enumerate(cells):
+        below = [row[place] for row in body if len(row) == len(cells) and row != cells]
+        if cell and cell in below:
+            return False
+        is_coded = len(set(below)) <= len(below) / 4 or all(map(is_number, below))
+        n_named += bool(below) and is_coded and cell[:1].isalpha() and cell.lower() not in MISSING
+    return n_named >= 2
+
 # %% ../../nbs/tables/text.ipynb #77c8ac06
 def _separator(text: str) -> str:
-    def fit(separator: str) -> tuple[int, int]:
+    def fit(separator: str) -> tuple[bool, int, int]:
         try:
-            widths = [len(row) for _, row in top_rows(text, separator)]
+            rows = [row for _, row in top_rows(text, separator)]
         except csv.Error:
-            return 0, 0
+            return False, 0, 0
+        has_header = any(names_columns(row, rows[at + 1 :]) for at, row in enumerate(rows[:5]))
+        widths = list(map(len, rows))
         runs = [len(list(run)) for is_split, run in groupby(widths, lambda n: n > 1) if is_split]
         alike = Counter(width for width in widths if width > 1)
-        return max(runs, default=0), max(alike.values(), default=0)
+        return has_header, max(runs, default=0), max(alike.values(), default=0)
 
     best = max("\t;|,", key=fit)
-    return " " if fit(best)[0] < 2 <= fit(" ")[0] else best
+    return " " if fit(best)[1] < 2 <= fit(" ")[1] else best
 
 # %% ../../nbs/tables/text.ipynb #61de99de
 def _without_leading_spaces(text: str, separator: str) -> str:

@@ -22,13 +22,14 @@ from cbm_sanity.common.display import (
     plot_text,
 )
 from ...common.errors import listing
+from ...common.estimates import MIN_EXAMPLES
 from ...common.files import to_json
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['MIN_UNITS', 'MIN_PULL', 'MIN_FALL', 'MIN_EXAMPLES', 'EditResult', 'with_findings', 'Finding']
+__all__ = ['MIN_UNITS', 'MIN_PULL', 'MIN_FALL', 'EditResult', 'with_findings', 'Finding']
 
 # %% ../../../nbs/checks/edits/result.ipynb #838a0ae1
 @dataclass(frozen=True, eq=False, repr=False)
@@ -287,9 +288,6 @@ def _judge_hiding(result: EditResult) -> tuple[str, str]:
     return "pass", ""
 
 # %% ../../../nbs/checks/edits/result.ipynb #cf8dc848
-MIN_EXAMPLES = 20
-
-
 class Finding(NamedTuple):
     "The edit test's status, what to do about it, and why."
 

@@ -21,12 +21,13 @@ from ..grounding import measure_grounding
 from ..identity import measure_identity
 from ..oracle import measure_oracle
 from ..side_channel import measure_side_channel
-from ..subject import MIN_EXAMPLES, Measurement, Subject
+from ..subject import Measurement, Subject
 from ..swap import measure_swap
 from .grade import Thresholds, judge
 from .wording import Check, Words, in_words
 from ...common.display import show
 from ...common.errors import check_choice, check_number
+from ...common.estimates import MIN_EXAMPLES
 
 # %% auto #0
 __all__ = ['QUESTIONS', 'RULES', 'Rule', 'register', 'read_thresholds', 'show_statuses']

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from ..result import Result
-from ..subject import MIN_EXAMPLES, Subject
+from ..subject import Subject
 from .grade import MOST, Effect, Finding
 from ...common.display import RED, legend_above, plot_intervals
 from ...common.errors import listing
+from ...common.estimates import MIN_EXAMPLES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
