@@ -31,7 +31,7 @@ from cbm_sanity.common.files import check_writable, write_text
 from cbm_sanity.data import ConceptDataset, ImageFiles, shapes
 from cbm_sanity.experiments.record import current_commit
 from cbm_sanity.experiments.run import hardware
-from cbm_sanity.models.backbones import small_cnn, timm_backbone
+from cbm_sanity.models.architecture import small_cnn, timm_backbone
 from cbm_sanity.training import train
 from cbm_sanity.training.devices import choose_device, forward, place
 from cbm_sanity.training.feeds import PictureFeed, workers_kept

@@ -13,8 +13,8 @@ from cbm_sanity.data import (
     sample,
     sudoku,
 )
+from cbm_sanity.data.robots.inputs import RobotPictures
 from cbm_sanity.data.robots.labels import ROBOT_CONCEPTS
-from cbm_sanity.data.robots.pictures import RobotPictures
 from cbm_sanity.training import features, train
 
 

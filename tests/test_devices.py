@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from cbm_sanity.data import ImageFiles, robots, sudoku, with_missing
 from cbm_sanity.models import backbones, regimes
 from cbm_sanity.models.recipe import ResolvedRecipe
-from cbm_sanity.training import devices, ensemble, feeds, load_model, loop, stack
+from cbm_sanity.training import devices, ensemble, feeds, load_model, loop
 from cbm_sanity.training.store import ModelKey, read_entry
 
 CPU = torch.device("cpu")
@@ -139,8 +139,7 @@ def test_an_interrupted_stack_resumes_exactly(table, options, monkeypatch, tmp_p
 
     write = loop.write_entry
     monkeypatch.setenv("CBM_SANITY_CACHE", str(tmp_path / "other"))
-    for module in (loop, stack):
-        monkeypatch.setattr(module, "write_entry", write_and_stop)
+    monkeypatch.setattr(loop, "write_entry", write_and_stop)
     resumed = None
     while resumed is None and len(stops) < 20:
         with suppress(KeyboardInterrupt):
@@ -191,8 +190,8 @@ def test_an_epoch_copies_to_the_device_twice_however_many_steps(table, together)
     )
     feed.values, (phase,) = feed.values.to(meta), regimes.schedule(recipe)
     if together:
-        trainer = stack.StackTrainer(table, feed, recipe, models)
-        model = stack.stacked(models)
+        trainer = loop.StackTrainer(table, feed, recipe, models)
+        model = loop.stacked(models)
     else:
         trainer, model = loop.Trainer(table, feed, recipe), models[0]
     with Copies() as copies:

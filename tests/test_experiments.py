@@ -8,8 +8,8 @@ import pytest
 from conftest import FIXTURES, ROOT, papermill
 
 from cbm_sanity import read_records
-from cbm_sanity.experiments.extras import EXPERIMENTS as DECLARED
 from cbm_sanity.experiments.grid import plan
+from cbm_sanity.experiments.parameters import EXPERIMENTS as DECLARED
 from cbm_sanity.experiments.parameters import (
     PARAMETERS,
     parameter_names,

@@ -26,8 +26,8 @@ from cbm_sanity.cli.sweep import sweep_command
 from cbm_sanity.common.files import to_json
 from cbm_sanity.experiments import run, workers
 from cbm_sanity.experiments.grid import _defaults, plan, read_flags
-from cbm_sanity.experiments.jobs import job_cluster, job_settings
 from cbm_sanity.experiments.record import RECORD_TYPE
+from cbm_sanity.experiments.workers import job_cluster, job_settings
 
 # It notes each start, waits while its hold file exists, and fails while its fail file does.
 TOY = f"""import os, pathlib, time

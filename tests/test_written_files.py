@@ -18,7 +18,7 @@ from cbm_sanity import Readout, audit, compare
 from cbm_sanity.cli.collect import render
 from cbm_sanity.common import files
 from cbm_sanity.data import ImageFiles
-from cbm_sanity.experiments.extras import declaration
+from cbm_sanity.experiments.parameters import declaration
 
 READOUT = Readout.load(FIXTURES / "audit_v1_input.npz")
 

@@ -14,10 +14,8 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from .audit import AuditCommand, audit_command
-from .collect import collect_command
-from .compare import compare_command
-from .edits import edits_command
+from .audit import AuditCommand, audit_command, edits_command
+from .collect import collect_command, compare_command
 from .sweep import sweep_command
 from ..common.display import plain_warning
 from ..common.files import with_user_paths

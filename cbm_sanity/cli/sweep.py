@@ -19,9 +19,16 @@ from ..common.display import progress
 from ..common.errors import listing
 from ..common.files import check_writable
 from ..experiments.grid import Point, changed_data, plan, read_flags
-from ..experiments.jobs import JobWatch, job_cluster, job_settings, submit
 from ..experiments.record import load_records, warn_of_mixed_data
-from ..experiments.workers import Outcome, run_locally, run_on_dask
+from cbm_sanity.experiments.workers import (
+    JobWatch,
+    Outcome,
+    job_cluster,
+    job_settings,
+    run_locally,
+    run_on_dask,
+    submit,
+)
 
 # %% ../../nbs/cli/sweep.ipynb #a05e5806
 def _refuse_misfits(

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
 # %% auto #0
-__all__ = ['Array', 'present', 'to_array', 'is_half_precision', 'to_numbers', 'read_only', 'check_annotations', 'are_codes',
-           'check_labels', 'check_ids', 'distinct_rows', 'mean_filled']
+__all__ = ['Array', 'present', 'to_array', 'as_pandas', 'is_half_precision', 'to_numbers', 'read_only', 'check_annotations',
+           'are_codes', 'check_labels', 'check_ids', 'distinct_rows', 'mean_filled']
 
 # %% ../../nbs/common/arrays.ipynb #999bc1cf
 Array: TypeAlias = NDArray[Any]
@@ -43,6 +44,18 @@ def to_array(values: Any) -> Array:
     if hasattr(first, "detach") or np.ma.isMaskedArray(first):
         values = [to_array(value) for value in values]
     return np.asarray(values)
+
+# %% ../../nbs/common/arrays.ipynb #b239a900
+def as_pandas(value: Any) -> Any:
+    "Any library's frame or series as pandas', also in a list. Anything else stays as it is."
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        return [item if isinstance(item, list | tuple) else as_pandas(item) for item in value]
+    table = nw.from_native(value, pass_through=True, allow_series=True)
+    if isinstance(table, nw.LazyFrame):
+        table = table.collect()
+    return table.to_pandas() if isinstance(table, nw.DataFrame | nw.Series) else value
 
 # %% ../../nbs/common/arrays.ipynb #06b44214
 def is_half_precision(values: Array) -> bool:

@@ -22,7 +22,7 @@ from ..common.arrays import Array
 from ..common.display import progress
 from ..common.errors import as_list, check_choice, check_count
 from ..common.files import cache_folder, locked
-from ..tables.text import read_text
+from ..tables.formats import read_text
 
 # %% auto #0
 __all__ = ['fetch_file', 'fetch_archive', 'read_listing', 'read_numbers', 'choose_classes']

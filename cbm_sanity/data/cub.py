@@ -25,7 +25,7 @@ from .dataset import ConceptDataset
 from .fields import Edit
 from .pictures import ImageFiles, Pictures
 from .splits import hold_out
-from ..tables.text import read_text
+from ..tables.formats import read_text
 
 # %% auto #0
 __all__ = ['ATTRIBUTE_IDS', 'ARCHIVE_URL', 'ARCHIVE_MD5', 'PART_IDS', 'SIDE', 'part_of', 'squares', 'PartHider', 'cub']

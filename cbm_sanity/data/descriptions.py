@@ -15,7 +15,7 @@ from ..common.errors import check_choice, check_count, check_names
 from ..common.files import PathLike, from_json, user_path
 from .dataset import ConceptDataset
 from .robots.labels import ROBOT_CONCEPTS
-from ..tables.text import read_text
+from ..tables.formats import read_text
 
 # %% auto #0
 __all__ = ['Entry', 'Description', 'read_descriptions']

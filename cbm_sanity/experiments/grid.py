@@ -22,7 +22,7 @@ from typing import Any
 from ..common.errors import TOO_DEEP, check_choice, check_count
 from ..common.files import digest, from_json, user_path
 from .record import find_record
-from ..tables.text import read_text
+from ..tables.formats import read_text
 
 # %% auto #0
 __all__ = ['FILE_DIGEST', 'file_digest', 'sealed', 'Point', 'notebook_folder', 'find_notebook', 'read_flags', 'file_name', 'plan',
@@ -123,7 +123,7 @@ def find_notebook(name: str) -> Path:
     "An experiment notebook, by its name or its path."
     if user_path(name).is_file():
         return user_path(name)
-    from cbm_sanity.experiments.extras import EXPERIMENTS  # which imports torch
+    from cbm_sanity.experiments.parameters import EXPERIMENTS  # which imports torch
 
     check_choice("experiment", name.removesuffix(".ipynb"), EXPERIMENTS)
     return notebook_folder() / f"{name.removesuffix('.ipynb')}.ipynb"

@@ -21,7 +21,7 @@ from typing import Any
 import pandas as pd
 
 from ..common.files import PathLike, check_version, from_json, to_json, user_path
-from ..tables.text import read_text
+from ..tables.formats import read_text
 
 # %% auto #0
 __all__ = ['RECORD_TYPE', 'RECORD_VERSION', 'current_commit', 'store_record', 'find_record', 'load_records', 'records_table',

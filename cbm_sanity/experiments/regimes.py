@@ -18,8 +18,7 @@ from ..data.dataset import ConceptDataset
 from ..data.descriptions import read_descriptions
 from ..data.faults import with_concept_noise
 from ..interventions import LLM, Expert, Strategy, intervention_curve, oracle
-from ..interventions.answers import Answerer
-from ..interventions.runner import read_strategy
+from ..interventions.runner import Answerer, read_strategy
 from ..readout import Readout
 
 if TYPE_CHECKING:

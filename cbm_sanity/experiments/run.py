@@ -21,12 +21,12 @@ from ..checks.audit import AuditResult
 from ..common.display import escape, plain_warning, show
 from ..common.files import cache_folder, user_path
 from ..data.dataset import ConceptDataset
-from .extras import declaration
 from cbm_sanity.experiments.parameters import (
     DATASETS,
     NOTED,
     data_digest,
     data_request,
+    declaration,
     load_data,
     notebook_parameters,
     read_parameters,

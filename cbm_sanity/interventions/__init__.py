@@ -11,7 +11,6 @@ __all__ = ['intervene', 'intervention_curve', 'oracle', 'Expert', 'LLM', 'Strate
 
 # %% ../../nbs/interventions/init.ipynb #f71a3b71
 from .alignment import AlignmentResult, align
-from .answers import Expert, oracle
 from .cases import Budget, Cases
 from .llm import LLM
 from cbm_sanity.interventions.metrics import (
@@ -28,7 +27,13 @@ from cbm_sanity.interventions.metrics import (
     selective_accuracy,
 )
 from .propagation import propagate
-from .runner import InterventionResult, intervene, intervention_curve
+from cbm_sanity.interventions.runner import (
+    Expert,
+    InterventionResult,
+    intervene,
+    intervention_curve,
+    oracle,
+)
 from .selective import SelectiveResult, abstain, selective_classification
 from cbm_sanity.interventions.strategies import (
     KFlip,

@@ -9,16 +9,16 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ..checks.result import Result
-from ..common.arrays import Array, to_array
+from ..common.arrays import Array, check_annotations, present, to_array, to_numbers
 from ..common.display import BLUE, ORANGE, axes, name_rows, progress
 from ..common.errors import check_choice, check_count, check_number, position
-from .answers import Answerer, oracle, read_answers, with_implied
 from .cases import Budget, Cases, presence, read_budgets
 from cbm_sanity.interventions.strategies import (
     KFlip,
@@ -35,7 +35,143 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['STRATEGIES', 'InterventionResult', 'read_strategy', 'check_validation', 'intervene', 'intervention_curve']
+__all__ = ['Answerer', 'STRATEGIES', 'oracle', 'Expert', 'read_answers', 'with_implied', 'InterventionResult', 'read_strategy',
+           'check_validation', 'intervene', 'intervention_curve']
+
+# %% ../../nbs/interventions/runner.ipynb #bb0d32d0
+Answerer: TypeAlias = Callable[[Readout, Array], Array]
+
+
+def oracle(readout: Readout, mask: Array) -> Array:
+    """An answerer that is always right: it answers with the annotations.
+
+    Parameters
+    ----------
+    readout
+        The examples, with their annotations.
+    mask
+        The questions, as N × K booleans. The oracle answers all, and `intervene` keeps these.
+
+    Returns
+    -------
+    Array
+        N × K answers, with NaN where an annotation is missing.
+
+    Examples
+    --------
+    >>> from cbm_sanity.interventions import intervene, oracle
+    >>> from cbm_sanity import LinearHead, Readout
+    >>> probs = [[0.4, 0.9], [0.9, 0.5], [0.1, 0.5]]
+    >>> truth = [[1, 1], [1, 0], [0, 1]]
+    >>> head = LinearHead([[20, 0]], [-10])  # the label is the first concept
+    >>> readout = Readout(probs, head, concepts=truth, labels=[1, 1, 0])
+    >>> intervene(readout, k="max", answerer=oracle).accuracy_after
+    1.0
+    """
+    return readout.concepts
+
+# %% ../../nbs/interventions/runner.ipynb #2a8c83ea
+def _wrong_answers(readout: Readout, rng: np.random.Generator) -> Array:
+    "A wrong answer for every annotation."
+    truth = readout.concepts
+    wrong = 1 - truth
+    for columns in readout.schema.categories.values():
+        members, width = truth[:, columns], len(columns)
+        right = (members == 1).argmax(axis=1)
+        other = (right + rng.integers(1, width, len(truth))) % width
+        is_known = (members == 1).any(axis=1) | (members == 0).all(axis=1)
+        wrong[:, columns] = np.where(is_known[:, None], np.eye(width)[other], np.nan)
+    for k in map(readout.concept_names.index, readout.graded):
+        is_known = ~np.isnan(truth[:, k])
+        grades, places = np.unique(truth[is_known, k], return_inverse=True)
+        steps = rng.integers(1, max(len(grades), 2), len(places))
+        wrong[is_known, k] = grades.take(places + steps, mode="wrap")
+    return wrong
+
+# %% ../../nbs/interventions/runner.ipynb #09cc76b9
+@dataclass(frozen=True)
+class Expert:
+    """A simulated answerer who is sometimes wrong, independently on each question.
+
+    Parameters
+    ----------
+    accuracy
+        The probability that an answer is right.
+    seed
+        Fixes which answers are wrong, whatever is asked.
+
+    Examples
+    --------
+    >>> from cbm_sanity.interventions import Expert, intervene
+    >>> from cbm_sanity import LinearHead, Readout
+    >>> probs = [[0.4, 0.9], [0.9, 0.5], [0.1, 0.5]]
+    >>> truth = [[1, 1], [1, 0], [0, 1]]
+    >>> head = LinearHead([[20, 0]], [-10])  # the label is the first concept
+    >>> readout = Readout(probs, head, concepts=truth, labels=[1, 1, 0])
+    >>> always_wrong = Expert(accuracy=0)
+    >>> intervene(readout, k="max", strategy="uncertain", answerer=always_wrong).accuracy_after
+    0.0
+    """
+
+    accuracy: float = 0.8
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_number("The expert's accuracy", self.accuracy, 0, 1)
+        check_count("seed", self.seed, 0)
+
+    def __call__(self, readout: Readout, mask: Array) -> Array:
+        """Answer from the annotations.
+
+        Parameters
+        ----------
+        readout
+            The examples, with their annotations.
+        mask
+            The questions, as N × K booleans.
+
+        Returns
+        -------
+        Array
+            N × K answers, with NaN where an annotation is missing.
+        """
+        rng = np.random.default_rng([self.seed, 4])  # a stream apart from the strategy's
+        is_right = rng.random((len(mask), len(readout.schema.whole_concepts))) < self.accuracy
+        return np.where(
+            is_right[:, readout.schema.owners], readout.concepts, _wrong_answers(readout, rng)
+        )
+
+# %% ../../nbs/interventions/runner.ipynb #16eeae30
+def read_answers(readout: Readout, given: ArrayLike, mask: Array) -> Array:
+    "An answerer's N × K answers to the questions in `mask`, with NaN elsewhere."
+    answers = to_numbers(given, "The answers").astype(np.float32)
+    if answers.shape != mask.shape:
+        raise ValueError(f"The answerer must return {mask.shape} answers, not {answers.shape}.")
+    is_grade = np.isin(readout.concept_names, readout.graded) & np.isfinite(answers)
+    check_annotations(np.where(is_grade, 0, answers))
+    answers[~mask] = np.nan
+    for columns in readout.schema.categories.values():
+        members = answers[:, columns]
+        is_whole = (members == 1).any(axis=1) | (members == 0).all(axis=1)
+        answers[:, columns] = np.where(is_whole[:, None], members == 1, np.nan)
+    return answers
+
+# %% ../../nbs/interventions/runner.ipynb #a4e906ee
+def with_implied(readout: Readout, probs: Array, answers: Array) -> Array:
+    "The answers, and the *no*s that follow from them for a detector with these probabilities."
+    is_answered, result = ~np.isnan(answers), answers.copy()
+    for group in readout.exclusive:
+        columns = [readout.concept_names.index(name) for name in group]
+        given, own = answers[:, columns], probs[:, columns]
+        is_yes = given == 1
+        is_present = present(np.where(is_answered[:, columns], given, own))
+        rating = np.where(is_present, own + 2 * is_yes, -1)  # a yes outranks any probability
+        is_loser = np.arange(len(group)) != rating.argmax(axis=1, keepdims=True)
+        has_answer = is_answered[:, columns].any(axis=1, keepdims=True)
+        has_yes = is_yes.any(axis=1, keepdims=True)
+        is_ruled_out = is_loser & has_answer & (is_present | has_yes)
+        result[:, columns] = np.where(is_ruled_out, 0, given)
+    return result
 
 # %% ../../nbs/interventions/runner.ipynb #a09f4746
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,10 +16,9 @@ from ..common.arrays import Array, check_labels, read_only
 from ..common.display import axes
 from ..common.errors import check_number
 from . import metrics
-from .answers import Answerer, oracle
 from .cases import Cases
 from .propagation import propagate
-from .runner import check_validation, intervene
+from .runner import Answerer, check_validation, intervene, oracle
 from .strategies import Strategy
 from ..readout import Readout
 

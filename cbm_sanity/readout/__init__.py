@@ -16,12 +16,18 @@ from numpy.typing import ArrayLike
 
 from ..common.arrays import Array
 from ..common.files import PathLike
-from .adapters import SklearnHead, TorchHead, as_network, trial_for
-from .binding import Binding
+from cbm_sanity.readout.adapters import (
+    SklearnHead,
+    TorchHead,
+    as_network,
+    as_sequence,
+    naming_layout,
+    run_detectors,
+    trial_for,
+)
 from .file import read_readout, write_readout
-from .from_torch import naming_layout, run_detectors
-from .heads import BoundHead, Head, LinearHead
-from .inputs import as_sequence, checked_fields, question_scale
+from .heads import Binding, BoundHead, Head, LinearHead
+from .inputs import checked_fields, question_scale
 from .scales import Scaling
 from .schema import Schema
 from .tasks import TASKS, Task

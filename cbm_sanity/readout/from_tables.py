@@ -37,6 +37,7 @@ from cbm_sanity.tables.cells import (
     refuse_cell,
 )
 from ..tables.codes import Codebook
+from ..tables.pairing import RowMatch, is_borne_out, match_rows, note_lost_rows
 from cbm_sanity.tables.roles import (
     find_groups,
     find_label,
@@ -49,7 +50,6 @@ from cbm_sanity.tables.roles import (
     read_slices,
     split_columns,
 )
-from ..tables.rows import RowMatch, is_borne_out, match_rows, note_lost_rows
 from ..tables.sheets import check_sheet_is_read, read_scores, read_sheet
 
 # %% auto #0

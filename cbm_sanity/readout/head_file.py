@@ -19,9 +19,9 @@ from .heads import LinearHead
 from ..tables import DEFAULTS, TableOptions, formats
 from ..tables.cells import as_text, columns_of, key_of, names_like, numbers, numeric_share
 from ..tables.codes import Codebook
+from ..tables.formats import read_bytes
 from ..tables.pairing import is_numbered
 from ..tables.sheets import ROW_NAMES, read_sheet
-from ..tables.text import read_bytes
 
 # %% auto #0
 __all__ = ['Weights', 'read_weights', 'linear_head', 'check_square', 'class_order']

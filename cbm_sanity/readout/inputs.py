@@ -6,25 +6,294 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from ..common.arrays import Array, check_ids, read_only, to_array, to_numbers
+from cbm_sanity.common.arrays import (
+    Array,
+    as_pandas,
+    check_ids,
+    mean_filled,
+    read_only,
+    to_array,
+    to_numbers,
+)
 from ..common.errors import check_choice, check_names, listing
 from ..common.estimates import Estimate
-from .adapters import as_head
-from .binding import Binding, bind, check_predictions
-from .frames import matched_inputs
+from .adapters import as_head, as_sequence
+from .heads import Binding, bind, check_predictions
 from .scales import SCALES, Scaling, check_corrections
 from .schema import find_schema
 from .tasks import TASKS
 
 # %% auto #0
-__all__ = ['MAX_SCORES', 'ROUNDING', 'check_scores', 'question_scale', 'check_truth', 'check_context', 'Slices', 'check_slices',
-           'as_sequence', 'checked_fields']
+__all__ = ['MAX_SCORES', 'ROUNDING', 'positions', 'spread_categories', 'matched_inputs', 'check_scores', 'question_scale',
+           'check_truth', 'check_context', 'Slices', 'check_slices', 'checked_fields']
+
+# %% ../../nbs/readout/inputs.ipynb #1f0df257
+def _merely_counts(labels: pd.Index) -> bool:
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
+def _has_names(table: object) -> bool:
+    "Whether this is a DataFrame whose columns were named."
+    return isinstance(table, pd.DataFrame) and not _merely_counts(table.columns)
+
+
+def positions(own: pd.Index, wanted: pd.Index, what: str) -> Array | slice:
+    "Where each of the `wanted` labels stands among `own`, as an index for `iloc`."
+    if own.equals(wanted):
+        return slice(None)
+    if own.is_unique and wanted.is_unique and set(own) == set(wanted):
+        return own.get_indexer(wanted)
+    if _merely_counts(own) or _merely_counts(wanted):
+        return slice(None)
+    unmatched = sorted(map(str, set(own) ^ set(wanted)))
+    problem = f"differ in {listing(unmatched, limit=6)}" if unmatched else "repeat"
+    raise ValueError(
+        f"The {what} cannot be matched: their labels {problem}. "
+        "Label them alike, or pass arrays to match by position."
+    )
+
+# %% ../../nbs/readout/inputs.ipynb #9dd0e281
+def _members(name: Any, concepts: pd.Index, categorical: Any) -> dict[str, str]:
+    "For a column that names a category's value: the concept that each value stands for."
+    if name in concepts:
+        return {}
+    equals, colons = f"{name}=", f"{name}::"
+    members = [concept for concept in concepts if str(concept).startswith((equals, colons))]
+    if isinstance(categorical, Mapping):
+        members = categorical.get(name, members)
+    return {str(member).removeprefix(equals).removeprefix(colons): member for member in members}
+
+# %% ../../nbs/readout/inputs.ipynb #7852b653
+def _one_hot(column: pd.Series, members: dict[str, str]) -> dict[str, pd.Series]:
+    values = column.convert_dtypes().astype("string")  # so that 2.0 is written 2
+    if unknown := set(values.dropna()) - set(members):
+        raise ValueError(
+            f"{column.name} is annotated as {listing(sorted(unknown), limit=6)}, but has scores "
+            f"only for {listing(members, limit=6)}. Rename those values, or set them to NaN."
+        )
+    return {member: values == value for value, member in members.items()}
+
+
+def spread_categories(
+    table: pd.DataFrame, concepts: pd.Index, categorical: Any
+) -> tuple[pd.DataFrame, list[list[str]]]:
+    "Annotations with a column for each member of a category, and the groups that this made."
+    groups = []
+    for name in table.columns:
+        if members := _members(name, concepts, categorical):
+            spread = pd.DataFrame(_one_hot(table[name], members))
+            table = pd.concat([table.drop(columns=name), spread], axis=1)
+            groups.append(list(spread))
+    return table, groups
+
+# %% ../../nbs/readout/inputs.ipynb #21e6cc83
+def _row_order(tables: list[pd.DataFrame | pd.Series]) -> pd.Index | None:
+    with_ids = [table.index for table in tables if not _merely_counts(table.index)]
+    if not with_ids:
+        return None
+    first = tables[0].index
+    return first if set(first) == set(with_ids[0]) else with_ids[0]
+
+
+def _in_order(table: Any, rows: pd.Index | None, name: str) -> Any:
+    "A table with its rows in this order. Anything else stays as it is."
+    if rows is None or not isinstance(table, pd.DataFrame | pd.Series):
+        return table
+    return table.iloc[positions(table.index, rows, f"rows of {name} and the other inputs")]
+
+# %% ../../nbs/readout/inputs.ipynb #18cf02e3
+def _as_numbers(tables: list[pd.DataFrame | pd.Series]) -> Array:
+    "The first rows of some tables side by side, standardised. Text counts by its commonest values."
+    columns = []
+    for table in tables:
+        for _, column in pd.DataFrame(table).head(2000).items():
+            if pd.api.types.is_numeric_dtype(column):
+                columns.append(column.to_numpy(float, na_value=np.nan))
+            else:
+                columns += [column.isin([value]) for value in column.value_counts().index[:10]]
+    values = mean_filled(np.array(columns, float).T)
+    return (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-12)
+
+
+def _check_row_numbers(tables: list[pd.DataFrame | pd.Series]) -> None:
+    "Refuse shuffled row numbers beside fresh ones, unless they evidently match the rows."
+    fresh = [table for table in tables if _merely_counts(table.index)]
+    numbered = [table for table in tables if table.index.dtype.kind in "iuf"]
+    shuffled = [
+        table
+        for table in numbered
+        if not _merely_counts(table.index) and _merely_counts(table.index.sort_values())
+    ]
+    if not fresh or not shuffled or len({len(table) for table in fresh + shuffled}) > 1:
+        return
+    known = _as_numbers(fresh)
+    by_position, by_number = (
+        np.abs(known.T @ _as_numbers(others)).max(initial=0) / len(known)
+        for others in (shuffled, [table.sort_index() for table in shuffled])
+    )
+    if by_number - by_position < 4 / np.sqrt(len(known)):
+        raise ValueError(
+            "One table's rows are numbered 0, 1, 2, … and another's in a shuffled order, and "
+            "their values do not show that the numbers match them. To match by position, call "
+            "reset_index(drop=True) on the shuffled table. To match by number, call sort_index()."
+        )
+
+# %% ../../nbs/readout/inputs.ipynb #dca1c86f
+def _concept_order(scores: Any, annotations: Any, names: Any, fitted: Any) -> pd.Index | None:
+    "The concepts' names in the order of the scores, if anything gives them."
+    if _has_names(scores):
+        return scores.columns
+    if not isinstance(annotations, pd.DataFrame):
+        return None
+    for order in (names, fitted):
+        if order is not None and set(annotations.columns) <= set(order):
+            return pd.Index(order)
+    return annotations.columns
+
+# %% ../../nbs/readout/inputs.ipynb #8dd657f7
+def _with_columns(table: Any, columns: pd.Index | None, name: str) -> Any:
+    "A table with its concepts in this order. Anything else stays as it is."
+    if columns is None or not isinstance(table, pd.DataFrame):
+        return table
+    lacks_some = _has_names(table) and set(table.columns) < set(columns)
+    if lacks_some and name != "probs":
+        return table.reindex(columns=columns)
+    return table.iloc[:, positions(table.columns, columns, f"columns of {name} and the concepts")]
+
+# %% ../../nbs/readout/inputs.ipynb #f6d4fccb
+def _other_orders(tables: list[Any], columns: pd.Index | None, head: Any) -> list[Array]:
+    "Where each table's columns stand among the `columns`, if that is another order."
+    if columns is None or not columns.is_unique or hasattr(head, "feature_names_in_"):
+        return []
+    orders = [columns.get_indexer(table.columns) for table in tables if _has_names(table)]
+    usual = list(range(len(columns)))
+    return [order for order in orders if sorted(order) == usual != list(order)]
+
+# %% ../../nbs/readout/inputs.ipynb #17888301
+def _for_head(table: Any, rows: pd.Index | None, head: Any) -> Any:
+    "One model's context."
+    if not isinstance(table, pd.DataFrame):
+        return _in_order(table, rows, "context")
+    fitted = [name for name in getattr(head, "feature_names_in_", ()) if name in table.columns]
+    if fitted:
+        what = "columns of context and the head"
+        table = table.iloc[:, positions(table.columns, pd.Index(fitted), what)]
+    return _in_order(table, rows, "context")
+
+
+def _matched_context(context: Any, rows: pd.Index | None, heads: Sequence[Any]) -> Any:
+    if isinstance(context, pd.DataFrame | pd.Series) and heads:
+        context = [context] * len(heads)
+    if not isinstance(context, list | tuple) or len(context) != len(heads):
+        return context
+    return [_for_head(table, rows, head) for table, head in zip(context, heads, strict=True)]
+
+
+def _matched_labels(labels: Any, names: Any) -> Any:
+    if isinstance(labels, pd.DataFrame) and names is not None and set(names) == set(labels):
+        return labels[list(names)]
+    return labels
+
+
+def _matched_predictions(predictions: Any, rows: pd.Index | None, names: Any) -> Any:
+    if isinstance(predictions, list) and predictions and hasattr(predictions[0], "iloc"):
+        return [_matched_predictions(own, rows, names) for own in predictions]
+    return _matched_labels(_in_order(predictions, rows, "predictions"), names)
+
+# %% ../../nbs/readout/inputs.ipynb #62aa549b
+_ANNOTATIONS = ("concepts", "example_concepts")
+_PER_EXAMPLE = (*_ANNOTATIONS, "labels", "groups")
+
+
+def _with_categories(given: Mapping[str, Any], scores: Any) -> dict[str, Any]:
+    "The arguments, with the annotations' categories spread out and marked as exclusive."
+    fields = dict(given)
+    concepts = scores.columns if _has_names(scores) else fields["concept_names"]
+    for name in _ANNOTATIONS:
+        if concepts is None or not isinstance(fields[name], pd.DataFrame):
+            continue
+        fields[name], groups = spread_categories(
+            fields[name], pd.Index(concepts), fields["categorical"]
+        )
+        known = [list(group) for group in fields["exclusive"]]
+        grouped = {member for group in known for member in group}
+        fields["exclusive"] = known + [group for group in groups if grouped.isdisjoint(group)]
+    return fields
+
+# %% ../../nbs/readout/inputs.ipynb #1ee086fa
+def _names_from(
+    fields: Mapping[str, Any], rows: pd.Index | None, columns: pd.Index | None
+) -> dict[str, pd.Index]:
+    "The names that the tables give to the concepts and the examples."
+    found = {}
+    names = fields["concept_names"]
+    if columns is not None and names is None:
+        found["concept_names"] = columns
+    elif columns is not None and set(names) == set(columns) and list(names) != list(columns):
+        raise ValueError(
+            "concept_names has the columns of probs in another order. Leave out concept_names."
+        )
+    has_ids = rows is not None and rows.is_unique and not _merely_counts(rows)
+    if has_ids and fields["example_names"] is None:
+        found["example_names"] = rows
+    return found
+
+# %% ../../nbs/readout/inputs.ipynb #1701c1f0
+def _slice_columns(slices: Any) -> dict[Any, Any]:
+    if isinstance(slices, pd.Series):
+        return {slices.name or "slice": slices}
+    if isinstance(slices, pd.DataFrame):
+        check_names("slice", slices.columns, slices.shape[1])
+    elif not isinstance(slices, Mapping | None):
+        raise TypeError("slices must be a data frame, or name its columns: {'hospital': values}.")
+    return {} if slices is None else {name: as_pandas(column) for name, column in slices.items()}
+
+# %% ../../nbs/readout/inputs.ipynb #c6058fee
+def _tables_among(models: list[Any], fields: Mapping[str, Any]) -> list[pd.DataFrame | pd.Series]:
+    "The arguments that have an index of examples, the scores first."
+    everything = [*models, *(fields[name] for name in _PER_EXAMPLE), *fields["slices"].values()]
+    for by_model in (fields["context"], fields["predictions"]):
+        everything += by_model if isinstance(by_model, list) else [by_model]
+    return [table for table in everything if isinstance(table, pd.DataFrame | pd.Series)]
+
+# %% ../../nbs/readout/inputs.ipynb #4ac891be
+def matched_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    "A readout's arguments, with all tables in one order of rows and of concepts."
+    given = {name: as_pandas(value) for name, value in arguments.items()}
+    given["slices"] = _slice_columns(given["slices"])
+    probs, heads = given["probs"], given["heads"]
+    is_list = isinstance(probs, list | tuple) and any(isinstance(p, pd.DataFrame) for p in probs)
+    models = list(probs) if is_list else [probs]
+    fields = _with_categories(given, models[0])
+
+    tables = _tables_among(models, fields)
+    _check_row_numbers(tables)
+    rows = _row_order(tables)
+    fitted = getattr(heads[0], "feature_names_in_", None) if heads else None
+    columns = _concept_order(models[0], fields["concepts"], fields["concept_names"], fitted)
+
+    fields["other_orders"] = [
+        _other_orders([own, fields["concepts"]], columns, head)
+        for own, head in zip(models, heads, strict=False)
+    ]
+    models = [_with_columns(_in_order(p, rows, "probs"), columns, "probs") for p in models]
+    fields["probs"] = models if is_list else models[0]
+    for name in _PER_EXAMPLE:
+        fields[name] = _in_order(fields[name], rows, name)
+    for name in (*_ANNOTATIONS, "corrections"):
+        fields[name] = _with_columns(fields[name], columns, name)
+    fields["slices"] = {name: _in_order(s, rows, "slices") for name, s in given["slices"].items()}
+    fields["labels"] = _matched_labels(fields["labels"], fields["class_names"])
+    fields["predictions"] = _matched_predictions(fields["predictions"], rows, fields["class_names"])
+    fields["context"] = _matched_context(fields["context"], rows, heads)
+
+    return fields | _names_from(fields, rows, columns)
 
 # %% ../../nbs/readout/inputs.ipynb #ac780abd
 MAX_SCORES = 2 * 10**9
@@ -293,14 +562,6 @@ def _compare_orders(given: Mapping[str, Any], other_orders: list[list[Array]]) -
                 )
 
 # %% ../../nbs/readout/inputs.ipynb #0f15f006
-def as_sequence(items: Any) -> list[Any]:
-    "A list, from `None`, a single item or several. A `Sequential` module is a single one."
-    if items is None:
-        return []
-    is_many = isinstance(items, list | tuple) or type(items).__name__ == "ModuleList"
-    return list(items) if is_many else [items]
-
-
 def checked_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
     "A readout's fields, with its `schema`, `scaling` and `_bindings`, from its arguments."
     check_choice("scale", arguments["scale"], SCALES)

@@ -24,7 +24,7 @@ from ..common.arrays import Array
 from ..common.errors import as_list, listing
 from . import DEFAULTS, TableOptions, check_shape, formats, note
 from .cells import TEXT
-from cbm_sanity.tables.text import (
+from cbm_sanity.tables.formats import (
     TOP_ROWS,
     Rows,
     decode,

@@ -23,8 +23,7 @@ from ..common.files import PathLike, cache_folder, digest, locked, user_path
 from ..data.dataset import ConceptDataset
 from ..data.edits import Edits
 from ..families.registry import FAMILIES
-from ..models.architecture import Architecture, build_detector
-from ..models.backbones import Standardize
+from ..models.architecture import Architecture, Standardize, build_detector
 from ..models.cbm import Model
 from ..models.custom import ModuleSource, seeded
 from ..models.recipe import Phase, Recipe, ResolvedRecipe, set_options, takes_features
@@ -35,9 +34,8 @@ from .devices import choose_device, place
 from .features import model_feed, needs_reader, read_boards
 from .feeds import ArrayFeed, Feed, infer_each, workers_kept
 from .grounded import Grounding
-from .loop import Trainer
+from .loop import MAX_STACK, StackTrainer, Trainer, fit_stack
 from .options import parse_seeds, resolve_options
-from .stack import MAX_STACK, StackTrainer, fit_stack
 from .store import Checkpoint, ModelKey, read_entry
 
 # %% auto #0

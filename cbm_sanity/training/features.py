@@ -26,8 +26,8 @@ from cbm_sanity.models.architecture import (
     build_backbone,
     input_shape,
     network_fingerprint,
+    word_ids,
 )
-from ..models.backbones import word_ids
 from ..models.custom import seeded
 from .devices import place
 from .feeds import ArrayFeed, Feed, infer, input_feed

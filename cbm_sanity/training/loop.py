@@ -5,6 +5,7 @@
 # %% ../../nbs/training/loop.ipynb #00bb4e30
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
 from tqdm import tqdm
 
 from ..common.arrays import present
 from ..common.display import progress
-from ..common.files import check_writable
+from ..common.files import cache_folder, check_writable, digest, locked
 from ..data.dataset import ConceptDataset
 from ..models.cbm import Model
 from ..models.custom import seeded
@@ -39,7 +41,8 @@ from cbm_sanity.training.store import (
 )
 
 # %% auto #0
-__all__ = ['SMALL_CHECKPOINT_BYTES', 'LARGE_CHECKPOINT_SECONDS', 'rate_share', 'Step', 'shuffled_batches', 'Objective', 'Trainer']
+__all__ = ['SMALL_CHECKPOINT_BYTES', 'LARGE_CHECKPOINT_SECONDS', 'MAX_STACK', 'rate_share', 'Step', 'shuffled_batches',
+           'Objective', 'Trainer', 'stacked', 'unstack', 'StackTrainer', 'fit_stack']
 
 # %% ../../nbs/training/loop.ipynb #7683536d
 def _optimizer(model: Model, phase: Phase, recipe: ResolvedRecipe) -> torch.optim.Adam:
@@ -263,3 +266,106 @@ class Trainer(Objective):
                         written = time.monotonic()
         model.eval()
         return latest.progress
+
+# %% ../../nbs/training/loop.ipynb #107a63db
+def stacked(models: Sequence[Model]) -> Model:
+    "One model whose tensors hold those of all the models along a new first axis."
+    stack = copy.deepcopy(models[0])
+    states = [model.state_dict() for model in models]
+    for name, tensor in stack.state_dict(keep_vars=True).items():
+        tensor.data = torch.stack([state[name] for state in states])
+    return stack
+
+
+def unstack(stack: Model, models: Sequence[Model]) -> None:
+    "Give each model its part of the stack."
+    for index, model in enumerate(models):
+        model.load_state_dict({name: value[index] for name, value in stack.state_dict().items()})
+
+# %% ../../nbs/training/loop.ipynb #1630cb7b
+class _Loss(nn.Module):
+    "A phase's loss as a module, which is what `functional_call` takes."
+
+    def __init__(self, model: Model, phase: Phase, recipe: ResolvedRecipe, n_train: int) -> None:
+        super().__init__()
+        self.model, self.phase, self.recipe, self.n_train = model, phase, recipe, n_train
+
+    def forward(self, inputs: Tensor, concepts: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+        code = inputs if self.phase.trains == "heads" else self.model.detector(inputs)
+        batch = Batch(code, concepts, labels, rows, self.n_train)
+        return self.phase.loss(self.model, batch, self.recipe)
+
+    def of_each(self, *batches: Tensor) -> Tensor:
+        "M losses for a stack, from arguments that have the models along their first axis too."
+
+        def of_one(tensors: dict[str, Tensor], batch: tuple[Tensor, ...]) -> Tensor:
+            return functional_call(self, tensors, batch)
+
+        return vmap(of_one, randomness="different")(self.state_dict(keep_vars=True), batches)
+
+# %% ../../nbs/training/loop.ipynb #644ce2b0
+def _shuffled_by_each(
+    rows: Tensor, batch_size: int, seeds: Sequence[int], epoch: int, has_parent: bool
+) -> list[Tensor]:
+    "An epoch's examples, M × n for each step."
+    orders = []
+    for seed in seeds:
+        with seeded(seed, epoch, has_parent):
+            orders.append(shuffled_batches(rows, batch_size))
+    return [torch.stack(step) for step in zip(*orders, strict=True)]
+
+# %% ../../nbs/training/loop.ipynb #a6e6ff43
+class StackTrainer(Trainer):
+    "Trains these models as one stack. The rows of its batches are M × n."
+
+    def __init__(
+        self, data: ConceptDataset, feed: Feed, recipe: ResolvedRecipe, models: Sequence[Model]
+    ) -> None:
+        super().__init__(data, feed, recipe)
+        self.models = models
+
+    def phase_feed(self, model: Model, phase: Phase) -> Feed:
+        if phase.trains != "heads":
+            return self.feed
+        unstack(model, self.models)
+        return ArrayFeed(torch.cat([self.codes(one) for one in self.models]), self.feed.device)
+
+    def batches(
+        self, phase: Phase, feed: Feed, key: ModelKey, epoch: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        seeds, has_parent = key.stack or (), key.parent is not None
+        batches = _shuffled_by_each(self.rows, self.recipe.batch_size, seeds, epoch, has_parent)
+        n_models = len(self.models)
+        starts = len(self.labels) * torch.arange(n_models)[:, None]
+        examples = [batch.flatten() for batch in batches]
+        own_rows = [(starts + batch).flatten() for batch in batches]
+        fed = feed.batches(own_rows if phase.trains == "heads" else examples, training=True)
+        for inputs, rows in zip(fed, moved(own_rows, feed.device), strict=True):
+            yield inputs.unflatten(0, (n_models, -1)), rows.unflatten(0, (n_models, -1))
+
+    def loss(self, model: Model, phase: Phase, inputs: Tensor, rows: Tensor) -> Tensor:
+        examples = rows % len(self.labels)
+        loss = _Loss(model, phase, self.recipe, len(self.rows))
+        return loss.of_each(inputs, self.concepts[examples], self.labels[examples], rows).sum()
+
+# %% ../../nbs/training/loop.ipynb #ee9af63e
+MAX_STACK = 8
+
+
+def fit_stack(
+    trainer: StackTrainer, phases: Sequence[Phase], paths: Sequence[Path], keys: Sequence[ModelKey]
+) -> float:
+    "Train the trainer's models, store each with its key, and return one model's seconds."
+    stack = stacked(trainer.models)
+    stack_path = cache_folder("stacks") / f"{digest([path.stem for path in paths])}.safetensors"
+    with locked(stack_path):
+        stack_key = replace(keys[0], seed=list(keys[0].stack or ()))
+        ended = trainer.fit(stack, phases, stack_path, stack_key)
+        unstack(stack, trainer.models)
+        each = replace(ended, seconds=ended.seconds / len(keys))
+        for model, path, key in zip(trainer.models, paths, keys, strict=True):
+            if cached_entry(path) is None:
+                checkpoint = Checkpoint(key, each, model.state_dict())
+                write_entry(path, checkpoint.tensors, checkpoint.info)
+            model.eval()
+    return each.seconds

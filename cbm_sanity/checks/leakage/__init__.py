@@ -7,9 +7,14 @@ from __future__ import annotations
 
 import pandas as pd
 
-from .independence import Evidence, by_permutation, by_residuals
+from cbm_sanity.checks.leakage.independence import (
+    Evidence,
+    Sample,
+    by_permutation,
+    by_residuals,
+    select_sample,
+)
 from .result import LeakageResult
-from .sample import Sample, select_sample
 from ..probes import N_FOLDS, held_out_hits
 from ...common.errors import check_count
 from ...readout import Readout

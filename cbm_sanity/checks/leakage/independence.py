@@ -9,15 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from scipy.special import logit
 
 from .screen import Screen, denoised
-from ...common.arrays import Array
+from ...common.arrays import Array, distinct_rows
 from ...common.display import progress
 from ...common.stats import right_tail
+from ...readout import Readout
 
 # %% auto #0
-__all__ = ['MAX_DIRECTIONS', 'FIRST_DRAWS', 'one_hot', 'principal_components', 'Evidence', 'within', 'by_permutation',
-           'by_residuals', 'within_states']
+__all__ = ['MAX_DIRECTIONS', 'FIRST_DRAWS', 'ENOUGH_COMPLETE', 'one_hot', 'principal_components', 'Evidence', 'within',
+           'by_permutation', 'by_residuals', 'within_states', 'usable_rows', 'where_agreeing', 'Sample',
+           'select_sample']
 
 # %% ../../../nbs/checks/leakage/independence.ipynb #e673f4ec
 MAX_DIRECTIONS = 16
@@ -132,3 +135,70 @@ def within_states(scores: Array, concepts: Array, rng: np.random.Generator) -> A
     "Each concept's scores (n × K), shuffled among the rows where it is 0, 1 or missing alike."
     states = np.nan_to_num(concepts, nan=2).T
     return np.column_stack([scores[within(state, rng), k] for k, state in enumerate(states)])
+
+# %% ../../../nbs/checks/leakage/independence.ipynb #a1d2c2ff
+ENOUGH_COMPLETE = 500
+
+
+def usable_rows(observed: Array) -> Array | slice:
+    "The fully annotated examples if there are enough of them, and else all."
+    is_complete = np.asarray(observed.all(axis=1))
+    has_enough = is_complete.sum() >= min(len(observed) / 2, ENOUGH_COMPLETE)
+    return is_complete if has_enough else slice(None)
+
+# %% ../../../nbs/checks/leakage/independence.ipynb #e6c68185
+def where_agreeing(scores: Array, decisions: Array, truth: Array) -> Array:
+    "M × n × K scores, in which those that contradict the `truth` are typical for it."
+    for value in (0, 1):
+        agrees = (truth == value) & (decisions == value)
+        typical = (scores * agrees).sum(axis=1) / np.maximum(agrees.sum(axis=1), 1)
+        scores = np.where((truth == value) & ~agrees, typical[:, None], scores)
+    return scores
+
+# %% ../../../nbs/checks/leakage/independence.ipynb #c5b8fa7d
+@dataclass(frozen=True)
+class Sample:
+    "The n examples of a readout that are tested."
+
+    scores: Array  # M × n × K logits
+    concepts: Array  # n × K, with the gaps filled
+    observed: Array  # n × K, false in those gaps
+    labels: Array  # classes, or the task's strata
+    patterns: Array  # a number for each distinct row of concepts
+    units: Array  # a number for each group of examples
+    rows: Array | slice  # where they are in the readout
+
+    @property
+    def is_fully_annotated(self) -> bool:
+        return bool(self.observed.all())
+
+    @property
+    def n_units(self) -> int:
+        return int(self.units.max()) + 1
+
+# %% ../../../nbs/checks/leakage/independence.ipynb #dfa2f434
+def _unbounded(readout: Readout, scores: Array) -> Array:
+    if readout.scale == "probability":
+        return logit(np.clip(scores.astype(float), 1e-7, 1 - 1e-7))
+    return scores.astype(float)
+
+
+def select_sample(readout: Readout, *, agreeing: bool) -> Sample:
+    "A readout's usable examples, with the scores as logits and the annotations' gaps filled."
+    observed = ~np.isnan(readout.concepts)
+    rows = usable_rows(observed)
+    truth, scores = readout.concepts[rows], _unbounded(readout, readout.probs[:, rows])
+    decisions = np.array([readout.decisions(m)[rows] for m in range(len(scores))])
+    majority_vote = decisions.mean(axis=0) > 0.5
+    concepts = np.where(observed[rows], truth, majority_vote).astype(float)
+    _, patterns = distinct_rows(concepts)
+    _, units = np.unique(readout.units[rows], return_inverse=True)
+    return Sample(
+        scores=where_agreeing(scores, decisions, truth) if agreeing else scores,
+        concepts=concepts,
+        observed=observed[rows],
+        labels=readout.target.strata(readout.labels)[rows],
+        patterns=patterns,
+        units=units,
+        rows=rows,
+    )

@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from .independence import Evidence, within, within_states
-from .sample import Sample
+from .independence import Evidence, Sample, within, within_states
 from ..probes import N_FOLDS, Gain, probe_gain
 from ..result import Result
 from ...common.arrays import Array

@@ -17,6 +17,7 @@ from ...common.arrays import Array
 from ...common.errors import as_list, check_choice, listing
 from ..dataset import ConceptDataset
 from ..fields import Edit
+from .inputs import Painter, Writer
 from cbm_sanity.data.robots.labels import (
     ROBOT_CONCEPTS,
     Annotator,
@@ -27,8 +28,6 @@ from cbm_sanity.data.robots.labels import (
     make_catalogue,
     robot_at,
 )
-from .pictures import Painter
-from .texts import Writer
 from ..splits import sample
 
 # %% auto #0
