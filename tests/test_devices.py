@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cbm_sanity.data import ImageFiles, robots, sudoku, with_missing
-from cbm_sanity.models import backbones, regimes
+from cbm_sanity.models import architecture, regimes
 from cbm_sanity.models.recipe import ResolvedRecipe
 from cbm_sanity.training import devices, ensemble, feeds, load_model, loop
 from cbm_sanity.training.store import ModelKey, read_entry
@@ -268,6 +268,6 @@ def test_a_vision_transformer_loads_its_safetensors(tmp_path, monkeypatch):
     name, path = "vit_tiny_patch16_224", tmp_path / "model.safetensors"
     published = timm.create_model(name)
     save_file(published.state_dict(), path)
-    monkeypatch.setattr(backbones, "timm_weights", lambda name: path)
-    loaded = backbones.timm_backbone(name, pretrained=True)[1]
+    monkeypatch.setattr(architecture, "timm_weights", lambda name: path)
+    loaded = architecture.timm_backbone(name, pretrained=True)[1]
     assert torch.equal(loaded.pos_embed, published.pos_embed)
