@@ -114,6 +114,23 @@ def test_other_examples_are_refused(other, reason):
         compare({"a": first, "b": other})
 
 
+def test_it_says_who_leaks_less_and_agrees_with_each_audit(tmp_path):
+    methods = two_methods(n=2000)
+    result = compare(methods, baseline="leaky")
+    assert result.findings[0].startswith(
+        "“honest” leaks significantly less than the baseline “leaky”"
+    )
+    for method, readout in methods.items():
+        found = audit(readout)
+        statuses = {name: check.status for name, check in found.checks.items()}
+        assert result.statuses[method] == {"verdict": found.verdict} | statuses
+    assert result.statuses["honest"]["side_channel"] != result.statuses["leaky"]["side_channel"]
+    result.to_appendix(tmp_path)
+    rows = (tmp_path / "statuses.tex").read_text().splitlines()
+    assert any("honest" in row and "leaky" in row for row in rows)
+    assert any("verdict" in row and result.statuses["leaky"]["verdict"] in row for row in rows)
+
+
 def test_what_is_missing_is_said():
     bare = Readout(B.probs[:1], concepts=None, labels=B.labels)
     result = compare({"a": A, "bare": bare}, figures="accuracy,retention,concepts")
@@ -149,7 +166,7 @@ def test_the_command(tmp_path):
     traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     words = ["compare", "joint.npz", "anchored.npz", "--out", "appendix/"]
     done = command("cbm-sanity", *words, cwd=tmp_path, env=traced)
-    assert done.returncode == 0 and done.stdout.startswith("Leakage is")
+    assert done.returncode == 0 and "leak" in done.stdout.splitlines()[0]
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     found = json.loads((tmp_path / "appendix/comparison.json").read_text())
     assert list(found["methods"]) == ["joint", "anchored"] and len(found["differences"]) >= 8

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from cbm_sanity import LinearHead, Readout, audit, compare
 from cbm_sanity.checks.doses import simulated
@@ -21,6 +21,7 @@ DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 720}
 MARKUP = "<b id=mine>bold</b> & {{ 1 + 1 }}"
 NAMES = [MARKUP, "翼の色", "لون الجناح", "W" * 150, "$x^2$"]
 R = replace(simulate(n=600, k=5, flips=0.01), concept_names=NAMES)
+WORST = next(iter(worst_examples(R)))
 
 
 @pytest.fixture(scope="module")
@@ -72,22 +73,62 @@ def test_the_audits_report(result, visit, viewport):
         assert re.search(r"\(\S+ to \S+\)", section) and result.checks[name].rule in section
     assert "Two rows were dropped." in page.inner_text("#caveats")
     assert sorted(page.locator("#concepts tbody th").all_inner_texts()) == sorted(NAMES)
-    assert texts[worst_examples(R).index[0]] in page.inner_text("#worst figure")
+    assert texts[WORST] in page.inner_text("#worst figure")
     assert page.locator("#doubted blockquote").count() > 0
     box = page.locator("#next").bounding_box()
     assert box["y"] + box["height"] <= viewport["height"]
 
 
-def test_a_cheats_first_screen_and_pictures_on_a_phone(visit):
-    cheat = audit(simulated().readout("label in the logits"))
-    pictures = np.random.default_rng(0).random((2000, 8, 8))
-    page = visit(lambda path: cheat.to_html(path, inputs=pictures), PHONE)
+def test_a_cheats_first_screen_on_a_phone(visit):
+    page = visit(audit(simulated().readout("lookup")).to_html, PHONE)
     assert "cannot be taken at their word" in page.inner_text(".lead")
-    assert page.inner_text("#finding").startswith("Leakage gives")
+    assert "leakage accounts for" in page.inner_text("#finding")
+    assert re.search(r"leakage: \d.*guessed: (1|0.9)", page.inner_text("#split"), re.DOTALL)
     box = page.locator("#split").bounding_box()
     assert box["y"] + box["height"] <= PHONE["height"]
-    page.locator(".zoom summary").first.press("Enter")
-    assert page.locator(".zoom img").first.bounding_box()["width"] == PHONE["width"]
+
+
+@pytest.fixture(scope="module")
+def half_dead():
+    readout = simulate(n=600, k=20, models=1)
+    noise = np.random.default_rng(0).random(readout.probs.shape)
+    probs = np.where(np.arange(20) < 12, noise, readout.probs)
+    names = [f"cell_size={k}" if k < 3 else f"shape_{k}" for k in range(20)]
+    return audit(replace(readout, probs=probs, concept_names=names))
+
+
+def test_pictures_open_by_click_and_by_keyboard(half_dead, visit):
+    pictures = np.random.default_rng(0).random((600, 8, 8))
+    page = visit(lambda path: half_dead.to_html(path, inputs=pictures), PHONE)
+    dialog, button = page.get_by_role("dialog"), page.locator(".zoom").first
+    button.click()
+    assert dialog.locator("img").bounding_box()["width"] > 0.8 * PHONE["width"]
+    assert "predicted" in dialog.inner_text()
+    assert dialog.inner_text().count("annotated") == len(
+        next(iter(worst_examples(half_dead.readout).values()))
+    )
+    dialog.locator("img").click()
+    assert dialog.is_hidden()
+    button.press("Enter")
+    assert dialog.is_visible()
+    page.keyboard.press("Escape")
+    assert dialog.is_hidden() and button.evaluate("button => button === document.activeElement")
+
+
+def test_no_list_is_cut_short_and_search_survives_back(half_dead, visit):
+    page = visit(half_dead.to_html, PHONE)
+    assert not re.search(r"and \d+ more", page.content())
+    failed = half_dead.checks["concepts"].figures["failed"]
+    assert len(failed) > 4 and all(name in page.inner_text("#check-concepts") for name in failed)
+    assert not any(f"{name}:" in page.text_content("#doubted") for name in failed)
+    page.get_by_role("searchbox").fill("fail")
+    assert set(failed) <= set(page.locator("#concepts tbody th").all_inner_texts())
+    page.get_by_role("searchbox").fill("cell size")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.get_by_role("status")).to_have_text("3 of 20 shown")
+    page.locator("#concepts").evaluate("table => table.parentNode.scrollLeft = 999")
+    assert page.locator("#concepts tbody th").first.bounding_box()["x"] >= 0
 
 
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext on PATH")
@@ -118,12 +159,15 @@ def test_sorting_and_searching_4700_concepts(visit):
     assert rows.count() == 4700
 
 
-@pytest.mark.parametrize("viewport", [DESKTOP, PHONE])
+@pytest.mark.parametrize("viewport", [{"width": 768, "height": 1024}, PHONE])
 def test_the_comparisons_report(visit, viewport):
     settings = {name: {"lam": 10.0**-k} for k, name in enumerate(NAMES)}
     found = compare(dict.fromkeys(NAMES, R), figures="accuracy,swap", settings=settings, data="鳥")
     page = visit(found.to_html, viewport)
-    assert page.locator("#values tbody th").all_inner_texts() == NAMES
+    assert page.locator("#values thead th:not(:first-child)").all_inner_texts() == NAMES
+    assert page.locator("#values .status").all_inner_texts() == ["pass"] * 5
+    if viewport != PHONE:
+        assert page.locator(".wide").first.evaluate("box => box.scrollWidth <= box.clientWidth")
     assert page.locator("#accuracy .row").count() == 5 + 10
     assert page.locator(".curves img").count() == 2
 
@@ -133,7 +177,7 @@ def test_pictures_are_shown_under_their_files_names(result, tmp_path):
     for path in paths:
         Image.new("L", (2, 2)).save(path)
     page = render_report(result, inputs=ImageFiles(paths))
-    assert f'alt="The example cell{worst_examples(R).index[0]}.png" src="data:image/jpeg' in page
+    assert f'alt="The example cell{WORST}.png" src="data:image/jpeg' in page
     assert "data:image/jpeg" in render_report(result, inputs=np.zeros((600, 3, 8, 8)))
     for wrong, message in [(paths[:5], "600 examples"), (paths, "ImageFiles")]:
         with pytest.raises(ValueError, match=message):

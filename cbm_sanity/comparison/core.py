@@ -11,9 +11,11 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from ..checks.audit import verdict_of
 from ..checks.subject import MIN_EXAMPLES, Measurement, Subject
 from ..checks.verdict.grade import MOST
-from ..checks.verdict.wording import GAPS
+from ..checks.verdict.rules import RULES
+from ..checks.verdict.wording import GAPS, Check
 from ..common.display import progress
 from ..common.errors import as_list, check_choice, check_count, check_number, listing
 from .intervals import SeedMean, interval
@@ -97,6 +99,17 @@ def _notes(readouts: Mapping[str, Readout], remarks: Mapping[str, list[str]]) ->
         notes.append("The methods have different concepts, and each is judged on its own.")
     return notes
 
+# %% ../../nbs/comparison/compare.ipynb #94ecfa7b
+def _statuses(subject: Subject, names: Sequence[str]) -> dict[str, str]:
+    "The status of each check among `names`, after the verdict if all checks are."
+    findings = {name: rule.grade(subject) for name, rule in RULES.items() if name in names}
+    checks = {
+        name: Check(each.status, "", {"applies": each.measurement.applies})
+        for name, each in findings.items()
+    }
+    verdict = {"verdict": verdict_of(checks)} if len(checks) == len(RULES) else {}
+    return verdict | {name: check.status for name, check in checks.items()}
+
 # %% ../../nbs/comparison/compare.ipynb #f31eff75
 MAX_METHODS = 30
 
@@ -153,8 +166,8 @@ def compare(
         intervals.
     figures
         The metrics, as a list or separated by commas: `side_channel` (leakage), `bypass`,
-        `grounding` (seen), `accuracy`, `retention`, or another check's name. None takes all, but
-        `bypass` only if a head reads more than its concepts.
+        `grounding` (share seen), `accuracy`, `retention`, or another check's name. None takes
+        all, but `bypass` only if a head reads more than its concepts.
     data
         The data set's name, for captions and the paragraph of methods.
     settings
@@ -188,7 +201,8 @@ def compare(
     check_number("annotation_error", annotation_error or 0, 0, 0.5)
     for method in settings or ():
         check_choice("method in settings,", method, methods)
-    names = read_figures(figures)
+    asked = read_figures(figures)
+    names = list(asked)
     if figures is None and not any(map(_reads_more, readouts.values())):
         names.remove("bypass")
     readouts = paired(readouts, seed)
@@ -196,11 +210,11 @@ def compare(
     if units.max() + 1 < MIN_EXAMPLES:
         raise ValueError(f"compare needs {MIN_EXAMPLES} independent examples. Test on more.")
 
-    metrics, means, remarks = metrics_for(readouts[methods[0]].target), {}, {}
+    metrics, means, remarks, statuses = metrics_for(readouts[methods[0]].target), {}, {}, {}
     for method, readout in progress(readouts.items(), desc="Comparing"):
         subject = Subject(readout, seed, annotation_error)
-        found = {name: metrics[name].measure(subject) for name in names}
-        remarks[method] = _remarks(readout, found)
+        found = {name: subject.once(metrics[name].measure) for name in names}
+        remarks[method], statuses[method] = _remarks(readout, found), _statuses(subject, asked)
         for name, measured in found.items():
             if seeds := measured.seeds or list(measured.models.values()):
                 means[method, name] = SeedMean.of(seeds, units)
@@ -217,6 +231,8 @@ def compare(
         _differences(means, pairs, shown),
         means,
         figures=shown,
+        statuses=statuses,
+        baseline=baseline,
         n_seeds={method: len(readout.probs) for method, readout in readouts.items()},
         n_examples=len(units),
         n_groups=int(units.max()) + 1,

@@ -44,6 +44,11 @@ class Comparison(Result):
     figures
         The metrics that were measured, by name. Each has a `title`, `means`, which says what it
         is, `higher_is_better` and `is_headline`.
+    statuses
+        For each method, the status that `audit` gives each check that was asked for, with no
+        reference and the default thresholds. With all checks, there is the `verdict` too.
+    baseline
+        The method that the others were compared with, or None for all pairs.
     n_seeds
         Each method's number of seeds, by its name.
     n_examples
@@ -75,9 +80,11 @@ class Comparison(Result):
 
     _table: pd.DataFrame
     _differences: pd.DataFrame
-    _means: Mapping[tuple[str, str], SeedMean]  # by method and figure
+    _means: Mapping[tuple[str, str], SeedMean]  # by method and metric
     _: KW_ONLY
     figures: Mapping[str, Metric]
+    statuses: Mapping[str, Mapping[str, str]]
+    baseline: str | None
     n_seeds: Mapping[str, int]
     n_examples: int
     n_groups: int
@@ -130,27 +137,45 @@ class Comparison(Result):
         cells = [[heading, *row.values()] for heading, row in rows.items()]
         return pd.DataFrame(cells, columns=["metric", *self.n_seeds])
 
+    def _contrast(self, metric: Metric, row: Any) -> str:
+        "One difference in words: which way it goes, and whether it is significant."
+        values = self._table.set_index(["method", "figure"])["value"].xs(metric.name, level=1)
+        other = f"the baseline “{row.first}”" if self.baseline else f"“{row.first}”"
+        is_higher = row.difference > 0
+        if row.Index not in self.sure.index:
+            claim = f"The {metric.title} of “{row.second}” is not significantly different from that"
+            claim += f" of {other}"
+        elif all(metric.is_enough(values[method]) for method in (row.first, row.second)):
+            claim = f"Neither “{row.second}” nor {other} shows a fault in {metric.title}"
+        elif metric.name == "side_channel":
+            way = "more" if is_higher else "less"
+            claim = f"“{row.second}” leaks significantly {way} than {other}"
+        else:
+            way = "higher" if is_higher else "lower"
+            claim = f"“{row.second}” has a significantly {way} {metric.title} than {other}"
+        difference = "{} ({} to {})".format(
+            *map(metric.number, (row.difference, row.low, row.high))
+        )
+        amounts = " against ".join(metric.amount(values[m]) for m in (row.second, row.first))
+        return f"{claim}: {amounts}, a difference of {difference}."
+
     def _contrasts(self, metric: Metric) -> list[str]:
-        "For a few pairs, a sentence on how they differ in one metric."
+        "How the methods differ in one metric: pair by pair, or in one sentence if there are many."
         rows = self._differences[self._differences["figure"] == metric.name]
-        values = self._table.set_index(["method", "figure"])["value"]
-        sure, lines = self.sure, []
-        if len(rows) > MAX_PAIRS_TOLD:
-            own, n_sure = values.xs(metric.name, level="figure"), rows.index.isin(sure.index).sum()
-            return [
-                f"{metric.title.capitalize()} runs from {metric.amount(own.min())} for "
-                f"“{own.idxmin()}” to {metric.amount(own.max())} for “{own.idxmax()}”, and "
-                f"{n_sure} of its {len(rows)} differences are significant."
-            ]
-        for row, first, second, _, *numbers in rows.itertuples():
-            of_first, of_second = (metric.amount(values[m, metric.name]) for m in (first, second))
-            difference = "{} ({} to {})".format(*map(metric.number, numbers))
-            verdict = "significant" if row in sure.index else "not significant"
-            lines.append(
-                f"{metric.title.capitalize()} is {of_second} for “{second}”, against {of_first} "
-                f"for “{first}”. The difference, {difference}, is {verdict}."
-            )
-        return lines
+        if len(rows) <= MAX_PAIRS_TOLD:
+            return [self._contrast(metric, row) for row in rows.itertuples()]
+        own = self._table[self._table["figure"] == metric.name].set_index("method")["value"]
+        significant = self.sure[self.sure["figure"] == metric.name]
+        among = f"from the baseline “{self.baseline}”" if self.baseline else "among all pairs"
+        lines = [
+            f"The {metric.title} is lowest for “{own.idxmin()}”, at {metric.amount(own.min())}, "
+            f"and highest for “{own.idxmax()}”, at {metric.amount(own.max())}. Significant "
+            f"differences {among}: {len(significant)} of {len(rows)}."
+        ]
+        for way, side in {"lower": -1, "higher": 1}.items() if self.baseline else ():
+            if names := list(significant["second"][side * significant["difference"] > 0]):
+                lines.append(f"It is significantly {way} for “{'”, “'.join(names)}”.")
+        return [" ".join(lines)]
 
     @property
     def findings(self) -> list[str]:
@@ -158,7 +183,9 @@ class Comparison(Result):
         sure, lines = self.sure, []
         for metric in self.figures.values():
             lines += self._contrasts(metric) if metric.is_headline else []
-        lines.append(f"Significant differences: {len(sure)} of {len(self._differences)}.")
+        lines.append(
+            f"Significant differences in all metrics: {len(sure)} of {len(self._differences)}."
+        )
         titled = sure.assign(title=[self.figures[name].title for name in sure["figure"]])
         wins = titled.groupby(["better", "worse"], sort=False)["title"].agg(listing)
         if len(wins) <= 2 * MAX_PAIRS_TOLD:
@@ -181,7 +208,7 @@ class Comparison(Result):
         ax
             Where to draw. None makes a new figure.
         figure
-            The name of one of the `figures`. None takes the first.
+            The name of a metric. None takes the first.
 
         Returns
         -------
@@ -206,7 +233,11 @@ class Comparison(Result):
     def to_dict(self) -> dict[str, Any]:
         "Everything, in JSON's types."
         methods = {
-            method: {"n_seeds": n_seeds, "settings": self.settings[method]}
+            method: {
+                "n_seeds": n_seeds,
+                "settings": self.settings[method],
+                "statuses": self.statuses[method],
+            }
             for method, n_seeds in self.n_seeds.items()
         }
         figures = {
@@ -220,6 +251,7 @@ class Comparison(Result):
             "n_examples": self.n_examples,
             "n_groups": self.n_groups,
             "methods": methods,
+            "baseline": self.baseline,
             "figures": figures,
             "table": self._table.to_dict("records"),
             "differences": self._differences.to_dict("records"),

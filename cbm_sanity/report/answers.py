@@ -16,7 +16,7 @@ from ..checks.verdict.rules import read_thresholds
 from ..common.errors import listing
 
 # %% auto #0
-__all__ = ['headline', 'caveats', 'ConceptRow', 'concept_rows']
+__all__ = ['Headline', 'headline', 'caveats', 'ConceptRow', 'concept_rows']
 
 # %% ../../nbs/report/answers.ipynb #2cd90bd5
 _VERDICTS = {
@@ -28,15 +28,28 @@ _VERDICTS = {
 _CAUSES_FIRST = ("above_chance", "class_order", "concepts")
 
 
-def headline(audit: AuditResult) -> tuple[str, str, str]:
-    "The verdict in words, the finding behind it, and what to do."
+class Headline(NamedTuple):
+    "The verdict in words, the finding behind it, what to do, and the check that they come from."
+
+    verdict: str
+    finding: str
+    advice: str
+    check: str = ""
+
+
+def headline(audit: AuditResult) -> Headline:
     if audit.verdict == "pass":
         found = "Every check that applies rules out a material fault."
-        return _VERDICTS["pass"], found, "Audit again when the data or the model changes."
-    names = [name for name, check in audit.checks.items() if check.status == audit.verdict]
-    names = audit.unanswered if audit.verdict == "untestable" else names
-    check = audit.checks[min(names, key=lambda name: name not in _CAUSES_FIRST)]
-    return _VERDICTS[audit.verdict], check.gist or check.reason, check.advice
+        return Headline(_VERDICTS["pass"], found, "Audit again when the data or the model changes.")
+    if audit.verdict == "untestable":
+        name = audit.unanswered[0]
+        opening = f"{audit._rules[name].words.asks} That test is open."
+    else:
+        names = [name for name, check in audit.checks.items() if check.status == audit.verdict]
+        name = min(names, key=lambda name: name not in _CAUSES_FIRST)
+        opening = audit._rules[name].words.fault
+    check = audit.checks[name]
+    return Headline(_VERDICTS[audit.verdict], f"{opening} {check.gist}", check.advice, name)
 
 # %% ../../nbs/report/answers.ipynb #70fedd89
 def caveats(audit: AuditResult) -> list[str]:
@@ -75,10 +88,18 @@ class ConceptRow(NamedTuple):
     on_exceptions: float
 
 
-_TRUST = {"fail": "no", "warn": "in part", "untestable": "not established", "pass": "yes"}
+_TRUST = {"fail": "no", "warn": "doubtful", "untestable": "not established", "pass": "yes"}
 _WHY = {
-    "concepts": {"fail": "not detected", "warn": "weakly detected"},
-    "grounding": {"fail": "guessed", "warn": "partly guessed"},
+    "concepts": {
+        "fail": "not detected",
+        "warn": "weakly detected",
+        "untestable": "may be undetected",
+    },
+    "grounding": {
+        "fail": "guessed",
+        "warn": "at least partly guessed",
+        "untestable": "may be guessed",
+    },
 }
 
 

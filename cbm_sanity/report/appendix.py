@@ -11,18 +11,19 @@ import warnings
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from ..checks.verdict.rules import RULES
 from ..common.errors import listing
 from ..common.files import PathLike, check_replaceable, user_path, write_folder
 from .comparison import render_comparison
 from .latex import foreign_letters, tabulars, to_latex
-from .methods import REFERENCES, Cited, methods
+from .methods import ABOUT_STATUSES, REFERENCES, Cited, methods
 from .plots import curves_pdf, values_pdf
 
 if TYPE_CHECKING:
     from cbm_sanity.comparison.result import Comparison
 
 # %% auto #0
-__all__ = ['FILES', 'values_table', 'differences_table', 'check_folder', 'write_appendix']
+__all__ = ['FEW', 'FILES', 'values_table', 'statuses_table', 'differences_table', 'check_folder', 'write_appendix']
 
 # %% ../../nbs/report/appendix.ipynb #26b8f504
 def _floats(tables: list[str], caption: str, label: str) -> str:
@@ -39,6 +40,17 @@ def _floats(tables: list[str], caption: str, label: str) -> str:
     return "".join(floats)
 
 
+FEW = 4  # so many methods or pairs stand in columns, and more in rows
+
+
+def _table(header: list[str], rows: list[list[str]], caption: str, label: str) -> str:
+    "From a row for each method or pair. A few of them go into columns."
+    if len(rows) <= FEW:
+        header, *rows = map(list, zip(header, *rows, strict=True))
+        header[0] = ""
+    return _floats(tabulars(header, rows, 1), caption, f"tab:cbm-{label}")
+
+
 def values_table(result: Comparison) -> str:
     "Each method's means, beside their intervals."
     cells = result.summary.to_numpy()
@@ -47,28 +59,42 @@ def values_table(result: Comparison) -> str:
     caption = f"Means and 95% intervals{on}. The arrows point the better way."
     if min(result.n_seeds.values()) == 1:
         caption += " For a method with one seed, the interval counts only the test examples."
-    return _floats(tabulars(["method", *cells[:, 0]], rows, 1), caption, "tab:cbm-values")
+    return _table(["method", *cells[:, 0]], rows, caption, "values")
+
+
+def statuses_table(result: Comparison) -> str:
+    "Each method's verdict, and the status of each check."
+    names = list(next(iter(result.statuses.values())))
+    if not names:
+        return "% No check was compared.\n"
+    header = [RULES[name].words.metric if name in RULES else name for name in names]
+    rows = [
+        [method, *(status.replace("untestable", "inconclusive") for status in statuses.values())]
+        for method, statuses in result.statuses.items()
+    ]
+    return _table(["method", *header], rows, ABOUT_STATUSES, "statuses")
 
 # %% ../../nbs/report/appendix.ipynb #9912d964
 def differences_table(result: Comparison) -> str:
-    "A row for each pair of methods."
-    differences, sure = result.differences, result.sure.index
+    "The differences of each pair of methods."
+    differences, significant = result.differences, result.sure.index
     if differences.empty:
-        return "% No two methods have a figure in common.\n"
+        return "% No two methods have a metric in common.\n"
     cells: dict[tuple[str, str], dict[str, str]] = {}
     for row, first, second, name, *numbers in differences.itertuples():
         cell = "{} [{}, {}]".format(*map(result.figures[name].number, numbers))
-        cells.setdefault((first, second), {})[name] = f"{cell}*" if row in sure else cell
+        cells.setdefault((first, second), {})[name] = f"{cell}*" if row in significant else cell
     rows = [
         [f"({second}) − ({first})", *(found.get(name, "–") for name in result.figures)]
         for (first, second), found in cells.items()
     ]
-    header = ["difference", *(figure.heading for figure in result.figures.values())]
+    header = ["difference", *(metric.heading for metric in result.figures.values())]
+    against = f" from the baseline “{result.baseline}”," if result.baseline else ""
     caption = (
-        "Paired differences with 95% intervals. Those of leakage, bypass and seen hold together "
-        "(Bonferroni). A star marks one that excludes 0."
+        f"Paired differences{against} with 95% intervals. Those of leakage, bypass and share seen "
+        "hold together (Bonferroni). A star marks a significant one, whose interval excludes 0."
     )
-    return _floats(tabulars(header, rows, 1), caption, "tab:cbm-differences")
+    return _table(header, rows, caption, "differences")
 
 # %% ../../nbs/report/appendix.ipynb #19d7ee9e
 def _paragraph(sentences: list[Cited]) -> str:
@@ -87,9 +113,10 @@ _DOCUMENT = r"""% Run pdflatex appendix, bibtex appendix, and pdflatex appendix 
 \begin{document}
 \suppressfloats[t]
 \section*{Comparison of methods}
-{\sloppy\input{methods}\par}
+{\sloppy\input{findings}\par\input{methods}\par}
 \input{table}
 \input{differences}
+\input{statuses}
 FIGURES
 \clearpage
 \bibliographystyle{plain}
@@ -103,6 +130,10 @@ _FIGURE = r"""\begin{figure*}[tp]
 \end{figure*}"""
 
 # %% ../../nbs/report/appendix.ipynb #89eff41d
+def _with_minus_signs(text: str) -> str:
+    return re.sub(r"(?<=[ (])-(?=\d)", "−", text)
+
+
 def _files(result: Comparison) -> dict[str, bytes]:
     pictures = {"figures.pdf": values_pdf(result.table, result.figures)}
     if curve := result.curve:
@@ -114,6 +145,8 @@ def _files(result: Comparison) -> dict[str, bytes]:
         "comparison.json": json.dumps(result.to_dict(), indent=2) + "\n",
         "table.tex": values_table(result),
         "differences.tex": differences_table(result),
+        "statuses.tex": statuses_table(result),
+        "findings.tex": _paragraph([Cited(_with_minus_signs(line)) for line in result.findings]),
         "methods.tex": _paragraph(sentences),
         "references.bib": re.sub("VERSION", metadata.version("cbm_sanity"), cited),
         "appendix.tex": _DOCUMENT.replace("FIGURES", figures),
@@ -123,8 +156,8 @@ def _files(result: Comparison) -> dict[str, bytes]:
 
 # %% ../../nbs/report/appendix.ipynb #85fc2399
 FILES = (
-    "comparison.json", "table.tex", "differences.tex", "methods.tex", "references.bib",
-    "appendix.tex", "report.html", "figures.pdf", "curve.pdf",
+    "comparison.json", "table.tex", "differences.tex", "statuses.tex", "findings.tex",
+    "methods.tex", "references.bib", "appendix.tex", "report.html", "figures.pdf", "curve.pdf",
 )  # fmt: skip
 
 

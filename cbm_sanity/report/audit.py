@@ -5,7 +5,7 @@
 # %% ../../nbs/report/audit.ipynb #0806e505
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ..checks.audit import AuditResult, verdict_of
 from ..checks.concepts import ranking_scores
 from ..checks.verdict.rules import QUESTIONS
-from ..common.display import BLUE, ORANGE, RED, axes, escape
+from ..common.display import BLUE, GREY, ORANGE, RED, axes, escape
 from ..interventions.runner import intervene
 from .answers import ConceptRow, caveats, concept_rows, headline
 from .cases import Case, cases, doubted_examples, worst_examples
@@ -28,22 +28,27 @@ _FIRST_SCREEN = """
 <header><p class="kind">Audit of a concept bottleneck model</p>
 <h1><bdi>{{ method or "A model" }}</bdi>{% if data %} on <bdi>{{ data }}</bdi>{% endif %}
 {{ badge(audit.verdict) }}</h1></header>
-<p class="lead">{{ headline[0] }}</p><p id="finding">{{ headline[1] }}</p>
-<p class="next" id="next"><b>Do this next.</b> {{ headline[2] }}</p>
-{% if split %}<section id="split"><h2 class="minor">Where its {{ split.whole }} points of
-{{ measure }} come from</h2><div class="bar" aria-hidden="true">{% for part in split.parts %}
+<p class="lead">{{ headline.verdict }}</p><p id="finding">{{ headline.finding }}
+{% if headline.check %}<a href="#check-{{ headline.check }}">Details</a>{% endif %}</p>
+<p class="next" id="next"><b>Do this next.</b> {{ headline.advice }}</p>
+<section id="split">{% for bar in bars %}<h2 class="minor">{{ bar.title }}</h2>
+<div class="bar" aria-hidden="true">{% for part in bar.parts %}
 <span style="width: {{ part.width }}; background: {{ part.color }}"></span>{% endfor %}
-<span class="guess" style="left: {{ split.chance }}"></span></div><p>{% for part in split.parts %}
-<span class="key"><span class="swatch" style="background: {{ part.color }}"></span>
-{{ part.name }} {{ part.text }}</span>{% endfor %}</p>
-<p class="quiet">Means over the models. The dashed line is guessing. Brackets are 95% intervals.</p>
-</section>{% endif %}
+{% if bar.chance %}<span class="guess" style="left: {{ bar.chance }}"></span>{% endif %}</div>
+<p>{% for part in bar.parts %}<span class="key">
+<span class="swatch" style="background: {{ part.color }}"></span> {{ part.text }}</span>{% endfor %}
+</p>{% endfor %}</section><p class="rule quiet">Brackets are 95% intervals.{% if bars %} The bars
+are means over the models, and the dashed line is chance.{% endif %}</p>
 <h2 class="minor">What was audited</h2>
-<p>Such a model has two parts. A <i>detector</i> gives each readable concept a score, and a
-<i>head</i> predicts the label from those scores, which are its explanation. The audit holds the
-scores against <i>annotations</i> of the concepts, on examples that the model was not trained on.
-<i>Leakage</i> is accuracy that the head gets from the scores beyond what their concepts say, and
-a <i>bypass</i> is accuracy from anything else that it reads.</p><p class="quiet">{{ sizes }}</p>
+<p>A concept bottleneck model has two parts. A <i>detector</i> gives each readable concept a score,
+and a <i>head</i> predicts the label from those scores, which are its explanation. The audit
+compares the scores with <i>annotations</i>, the concepts' recorded values, on examples that the
+model was not trained on.</p><p id="sizes">{{ sizes }}</p>
+<p><i>Leakage</i> is accuracy that the head gets from the scores beyond what their concepts say. A
+<i>bypass</i> is accuracy from anything else that it reads. A score is <i>seen</i> as far as it
+follows its own concept in the input, and is not guessed from the class or from other concepts. A
+concept's <i>share of the decisions</i> is how much the head relies on it. A <i>label-blind</i>
+detector was trained without the label.</p>
 """
 
 _CHECKS = """
@@ -51,19 +56,21 @@ _CHECKS = """
 <h2>{{ question }} {{ badge(status) }}</h2>
 {% for name in names %}{% set check = audit.checks[name] %}
 <section class="check" id="check-{{ name }}">
-<h3>{{ name }}: {{ words[name].asks }} {{ badge(check.status) }}</h3>
-{% if check.status in ("fail", "warn") %}<p><b>{{ words[name].fault }}</b></p>{% endif %}
-<p>{{ check.reason }}</p><p class="rule quiet">{{ check.rule }}</p>
-{% set named = check.figures.get("failed", []) + check.figures.get("doubtful", []) %}
-{% if named | length > 4 %}{{ names_of("All with a finding", named) }}{% endif %}
-{% if charts[name] %}<p class="rule quiet">The {{ "concepts" if charts[name].is_concepts
-else "models" }} with the worst <i>{{ check.effect.name }}</i>. The dashed line is the threshold of
-failure.</p>{{ intervals(charts[name]) }}{% endif %}
+<h3>{{ words[name].asks }} <small>({{ name }})</small> {{ badge(check.status) }}</h3>
+{% if check.status in ("fail", "warn") %}<p>{{ words[name].fault }}</p>{% endif %}
+{% set is_stressed = check.status != "pass" and check.gist and check.gist != check.reason %}
+<p>{{ check.reason | replace(check.gist, "<b>%s</b>" | safe % check.gist) if is_stressed
+else check.reason }}</p>
+{% if check.rule %}<p class="rule quiet">Rule: {{ check.rule }}</p>{% endif %}
+{% set found = check.figures.get("failed", []) + check.figures.get("doubtful", []) %}
+{% if found | length > 3 %}{{ names_of("All %d with a finding" % found | length, found) }}
+{% endif %}{% if charts[name] %}<p class="rule quiet">{{ charts[name].caption }}</p>
+{{ intervals(charts[name]) }}{% endif %}
 {% if check.advice %}<p><b>Advice.</b> {{ check.advice }}</p>{% endif %}</section>{% endfor %}
 </section>{% endfor %}
-<h2>Not tested, dropped or assumed</h2>
-<ul id="caveats">{% for line in caveats %}<li>{{ line }}</li>{% endfor %}
-{% for title, names in untested.items() %}<li>{{ names_of(title, names) }}</li>{% endfor %}</ul>
+<h2>Not tested, dropped or assumed</h2><div id="caveats">
+{% for title, names in untested.items() %}{{ names_of(title, names) }}{% endfor %}
+<ul>{% for line in caveats %}<li>{{ line }}</li>{% endfor %}</ul></div>
 """
 
 _ACCURACY = """
@@ -71,9 +78,11 @@ _ACCURACY = """
 {% for title in accuracies[0] %}<th>{{ title }}</th>{% endfor %}</tr></thead><tbody>
 {% for row in accuracies %}<tr>{% for cell in row.values() %}<td><bdi>{{ cell }}</bdi></td>
 {% endfor %}</tr>{% endfor %}</tbody></table></div>{% endif %}
-{% if curve %}<h3>If a person corrects some concepts</h3><p class="quiet">In the first model, a
-random choice of each example's scores is replaced by the annotations.</p>
-<div class="curves"><img alt="{{ curve.alt }}" src="{{ curve.url }}"></div>{% endif %}
+{% if curve %}<section id="curve"><h3>The intervention curve</h3><p class="quiet">As if a person
+corrected the first model: some of each example's scores, chosen at random, are replaced by the
+annotations.</p>
+<div class="curves"><img alt="{{ curve.alt }}" src="{{ curve.url }}"></div></section>
+{% endif %}
 """
 
 _CONCEPTS = """
@@ -87,14 +96,15 @@ be measured.</p>
 <div class="wide" tabindex="0"><table id="concepts">
 <script>document.getElementById("concepts").hidden = true;  // until its rows are cut</script>
 <thead><tr>{% for title in ["Concept", "Can it be trusted?", "Share of the decisions", "AUROC",
-"Seen", "Right on exceptions"] -%}
+"Share seen", "Right on exceptions"] -%}
 <th><button type="button">{{ title }}</button></th>{% endfor %}</tr></thead><tbody>
 {% for row in concepts -%}
-<tr data-status="{{ row.status | replace("untestable", "inconclusive") }}"><th scope="row"><bdi>
-{{- row.name }}</bdi></th><td data-n="{{ loop.index }}">{{ badge(row.status, row.word) }}
+<tr data-status="{{ row.status | replace("untestable", "inconclusive") }}"><th scope="row">
+{{- named(row.name) }}</th><td data-n="{{ loop.index }}">{{ badge(row.status, row.word) }}
 {%- if row.why %} <small>{{ row.why }}</small>{% endif %}</td>
-{%- for value, form in [(row.weight, "{:.1%}"), (row.auroc, "{:.2f}"), (row.seen, "{:z.2f}"),
-(row.on_exceptions, "{:.0%}")] %}{% if value == value -%}
+{%- for value, form in [(row.weight, "{:.2%}" if concepts | length > 200 else "{:.1%}"),
+(row.auroc, "{:.2f}"), (row.seen, "{:z.2f}"), (row.on_exceptions, "{:.0%}")] %}
+{%- if value == value -%}
 <td data-n="{{ '%.4g' % value }}">{{ form.format(value) }}</td>{% else %}<td>–</td>{% endif %}
 {%- endfor %}</tr>
 {% endfor %}</tbody></table></div>
@@ -103,11 +113,26 @@ be measured.</p>
 _EXAMPLES = """
 {% for id, title, about, found in galleries %}<section id="{{ id }}"><h2>{{ title }}</h2>
 <p class="quiet">{{ about }}</p><div class="cases">{% for case in found %}<figure>
-{% if case.picture %}<details class="zoom"><summary title="Enlarge, or close">
-<img alt="The example {{ case.name }}" src="{{ case.picture }}"></summary></details>{% endif %}
+{% if case.picture %}<button type="button" class="zoom" title="Enlarge">
+<img alt="The example {{ case.name }}" src="{{ case.picture }}"></button>{% endif %}
 {% if case.text %}<blockquote dir="auto">{{ case.text }}</blockquote>{% endif %}
-<figcaption><b><bdi>{{ case.name }}</bdi></b>, <bdi>{{ case.label }}</bdi><br>{{ case.remark }}
-</figcaption></figure>{% endfor %}</div></section>{% endfor %}
+<figcaption><b><bdi>{{ case.name }}</bdi></b>: <bdi>{{ case.label }}</bdi>
+<ul>{% for line in case.remarks[:3] %}<li>{{ named(line) }}</li>{% endfor %}</ul>
+{% if case.remarks[3:] %}<details><summary>Show the other {{ case.remarks[3:] | length }}</summary>
+<ul>{% for line in case.remarks[3:] %}<li>{{ named(line) }}</li>{% endfor %}</ul></details>
+{% endif %}</figcaption></figure>{% endfor %}</div></section>{% endfor %}
+<dialog aria-label="An example"><form method="dialog"><button>Close</button></form>
+<figure></figure></dialog>
+<script>
+const dialog = document.querySelector("dialog");
+for (const button of document.querySelectorAll(".zoom")) button.addEventListener("click", () => {
+  const parts = [...button.parentNode.querySelectorAll("img, figcaption")];
+  dialog.querySelector("figure").replaceChildren(...parts.map(part => part.cloneNode(true)));
+  dialog.querySelector("details")?.setAttribute("open", "");
+  dialog.showModal();
+});
+dialog.addEventListener("click", event => event.target.closest("figcaption") || dialog.close());
+</script>
 """
 
 # %% ../../nbs/report/audit.ipynb #84ff1e82
@@ -151,10 +176,10 @@ table.hidden = false;
 </script>"""
 
 _TEMPLATE = (
-    """{% extends "page" %}{% from "parts" import badge, intervals, names_of %}
+    """{% extends "page" %}{% from "parts" import badge, intervals, named, names_of %}
 {% block title %}Concept audit{{ " of " ~ method if method }}{{ " on " ~ data if data }}:
 {{ audit.verdict | replace("untestable", "inconclusive") }}{% endblock %}
-{% block footer %}Seed {{ audit.seed }}.{% endblock %}
+{% block footer %}The audit's random seed was {{ audit.seed }}.{% endblock %}
 {% block body %}"""
     + "".join([_FIRST_SCREEN, _CHECKS, _ACCURACY, _CONCEPTS, _SCRIPT, _EXAMPLES])
     + "{% endblock %}"
@@ -163,33 +188,46 @@ _TEMPLATE = (
 # %% ../../nbs/report/audit.ipynb #31cf6dcf
 def _sizes(audit: AuditResult) -> str:
     readout = audit.readout
-    counts = {"Models": len(readout.probs), "Examples": len(readout.labels)}
+    examples = f"{len(readout.labels):,} examples"
     if readout.groups is not None:
-        counts["Independent groups"] = int(readout.units.max()) + 1
-    counts["Concepts"] = len(readout.schema.whole_concepts)
+        examples += f" in {int(readout.units.max()) + 1:,} independent groups"
+    label = "is a number"
     if readout.target.is_discrete:
-        counts["Classes" if readout.target.has_classes else "Labels"] = len(readout.class_names)
-    sizes = " ".join(f"{name}: {count:,}." for name, count in counts.items())
-    has_others = audit.has_reference and not audit.label_blind
-    return f"{sizes} Held against detectors that never saw the label." if has_others else sizes
+        kind = "is one" if readout.target.has_classes else "is any"
+        label = f"{kind} of {len(readout.class_names):,} classes"
+        label += f": {', '.join(readout.class_names)}" if len(readout.class_names) <= 10 else ""
+    n_concepts, n_models = len(readout.schema.whole_concepts), len(readout.probs)
+    lines = [f"The data are {examples}. Concepts: {n_concepts:,}. The label {label}."]
+    if n_models > 1:
+        first = readout.model_names[0]
+        lines.append(f"Of {n_models} models, such as “{first}”, the worst decides each check.")
+    if audit.has_reference and not audit.label_blind:
+        lines.append("Label-blind detectors served as a reference.")
+    return " ".join(lines)
 
 
-def _split(audit: AuditResult) -> dict[str, Any] | None:
-    "The bar of the first screen. A negative source is drawn as nothing, and written as it is."
-    if audit.sources is None:
-        return None
-    table, whole = audit.sources.table.set_index("source"), audit.sources.accuracy
-    widths = table["value"].fillna(0).clip(lower=0)
-    widths["concepts"] = max(whole - widths["leakage"] - widths["bypass"], 0)
-    points, parts = audit._rules["bypass"].words, []
-    for (name, row), color in zip(table.iterrows(), (BLUE, RED, ORANGE), strict=True):
-        text = "not measured"
-        if np.isnan(row["value"]):
-            color = "#999"
-        else:
-            text = "{} ({} to {})".format(*map(points.number, row))
-        parts.append({"name": name, "text": text, "color": color, "width": f"{widths[name]:.1%}"})
-    return {"parts": parts, "whole": points.number(whole), "chance": f"{audit.sources.chance:.1%}"}
+def _part(text: str, width: float, color: str) -> dict[str, str]:
+    return {"text": text, "width": f"{np.clip(width, 0, 1):.1%}", "color": color}
+
+
+def _bars(audit: AuditResult) -> Iterator[dict[str, Any]]:
+    "The bars of the first screen. A negative source is drawn as nothing, and written as it is."
+    if sources := audit.sources:
+        table, parts = sources.table.set_index("source").clip(upper=1), []
+        widths, points = table["value"].fillna(0).clip(lower=0), audit._rules["bypass"].words
+        widths["concepts"] = sources.accuracy - widths["leakage"] - widths["bypass"]
+        for (name, row), color in zip(table.iterrows(), (BLUE, RED, ORANGE), strict=True):
+            is_known = not np.isnan(row["value"])
+            text = points.interval(*row) if is_known else "not measured"
+            parts.append(_part(f"{name}: {text}", widths[name], color if is_known else GREY))
+        task = audit.readout.target
+        title = f"Sources of its {task.text(sources.accuracy)} {task.balanced_measure}"
+        yield {"title": title, "parts": parts, "chance": f"{sources.chance:.1%}"}
+    if audit.checks["grounding"].effect:
+        seen = audit.grounding.seen
+        parts = [_part(f"seen: {seen:z.2f}", seen, BLUE)]
+        parts.append(_part(f"guessed: {max(1 - seen, 0):.2f}", 1 - seen, RED))
+        yield {"title": "Its testable scores: seen, or guessed?", "parts": parts, "chance": None}
 
 
 def _questions(audit: AuditResult) -> list[tuple[str, str, list[str]]]:
@@ -209,19 +247,24 @@ def _chart(audit: AuditResult, name: str) -> dict[str, Any] | None:
         return None
     rows = check.table.dropna(subset="value")
     rows = rows.sort_values("value", ascending=check.effect.higher_is_better).head(8)
-    drawn = chart(rows, audit._rules[name].words.number, mark=check.effect.threshold)
-    return drawn | {"is_concepts": (rows["name"] != rows["model"]).any()}
+    words, level = audit._rules[name].words, "fail" if check.status == "fail" else "warn"
+    mark = audit.thresholds[f"{name}_{level}"]
+    caption = (
+        f"The {'concepts' if (rows['name'] != rows['model']).any() else 'models'} with the worst "
+        f"{words.metric}. Past the dashed line, at {words.amount(mark)}, the check {level}s."
+    )
+    return chart(rows, words.number, mark=mark) | {"caption": caption}
 
 
 def _untested(concepts: list[ConceptRow]) -> dict[str, list[str]]:
     "The names of the concepts without an AUROC and without `seen`, the weightiest first."
     found = {}
-    for column, what in {"auroc": "they are detected", "seen": "they are seen"}.items():
+    for column, what in {"auroc": "detected", "seen": "seen or guessed"}.items():
         rows = [row for row in concepts if np.isnan(getattr(row, column))]
         title = (
-            f"For {len(rows):,} of the {len(concepts):,} concepts, with "
-            f"{sum(row.weight for row in rows):.0%} of the decisions, it was not tested "
-            f"whether {what}"
+            f"{len(rows):,} of the {len(concepts):,} concepts, with "
+            f"{sum(row.weight for row in rows):.0%} of the decisions, could not be tested for "
+            f"whether they are {what}"
         )
         if rows:
             found[title] = [row.name for row in sorted(rows, key=lambda row: -row.weight)]
@@ -256,6 +299,7 @@ def _curve(audit: AuditResult) -> dict[str, str] | None:
         ax = axes(canvas.subplots())
         ax.plot(budgets, accuracies, "o-", color=BLUE)
         ax.set(xlabel="concepts corrected", ylabel=readout.target.measure, xticks=budgets)
+        ax.yaxis.set_major_formatter(lambda value, _: readout.target.text(value))
 
     steps = (f"{readout.target.text(a)} with {k}" for k, a in zip(budgets, accuracies, strict=True))
     return {"url": svg_url(draw), "alt": f"With concepts corrected: {', '.join(steps)}."}
@@ -277,16 +321,16 @@ def _galleries(audit: AuditResult, concepts: list[ConceptRow], inputs: Any) -> l
     if np.isnan(readout.schema.yes_or_no(readout.concepts)).all():
         about = "None is shown: that needs yes-or-no annotations."
         return [_Gallery("worst", "Examples", about, [])]
-    worst = worst_examples(readout)["wrong concepts"].to_dict()
-    of_worst = "The detectors' mean gets every annotated concept right."
+    worst = worst_examples(readout)
+    of_worst = "The scores agree with every annotation."
     if worst:
-        of_worst = "Here the detectors' mean is furthest from the annotations."
+        of_worst = "Here the scores, as means over the models, are furthest from the annotations."
     columns = readout.schema.whole_concepts
     trusted = [k for row in concepts if row.status == "pass" for k in columns[row.name]]
     doubted = doubted_examples(readout, trusted)
-    of_doubted = "None was found among the concepts that can be trusted."
+    of_doubted = "None. Only a concept that can be trusted is held against its annotations."
     if doubted:
-        of_doubted = "A trusted detector firmly contradicts these. Look before you change any."
+        of_doubted = "A score that can be trusted contradicts these. Look before you change any."
     return [
         _Gallery("worst", "The worst examples", of_worst, cases(readout, worst, ids, inputs)),
         _Gallery(
@@ -318,8 +362,7 @@ def render_report(
         method=method,
         credit=credit,
         headline=headline(audit),
-        measure=audit.readout.target.balanced_measure,
-        split=_split(audit),
+        bars=list(_bars(audit)),
         sizes=_sizes(audit),
         questions=_questions(audit),
         words={name: rule.words for name, rule in audit._rules.items()},
@@ -335,12 +378,11 @@ def render_report(
 # %% ../../nbs/report/audit.ipynb #5c389ea4
 def worst_in_markdown(audit: AuditResult, inputs: Any, n: int = 4) -> str:
     "A Markdown table of the `n` worst examples, each with its picture or text."
-    worst = worst_examples(audit.readout, n)["wrong concepts"].to_dict()
+    worst = worst_examples(audit.readout, n)
     lines = ["| Example | Input | Class | Wrong concepts |", "|--|---|--|-----|"]
     for case in cases(audit.readout, worst, _ids(audit), inputs):
         picture = f'<img alt="The example" width="96" src="{case.picture}">'
         shown = picture if case.picture else escape(case.text)
-        lines.append(
-            f"| {escape(case.name)} | {shown} | {escape(case.label)} | {escape(case.remark)} |"
-        )
+        remarks = escape("; ".join(case.remarks))
+        lines.append(f"| {escape(case.name)} | {shown} | {escape(case.label)} | {remarks} |")
     return "\n".join(lines) if worst else "The detectors' mean gets no annotated concept wrong."

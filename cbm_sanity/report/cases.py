@@ -13,19 +13,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 
 from ..common.arrays import to_array
-from ..common.errors import listing
 from ..readout import Readout
 
 # %% auto #0
-__all__ = ['MAX_LETTERS', 'THUMBNAIL', 'worst_examples', 'label_of', 'doubted_examples', 'thumbnail', 'Case', 'cases']
+__all__ = ['Remarks', 'MAX_LETTERS', 'THUMBNAIL', 'worst_examples', 'label_of', 'doubted_examples', 'thumbnail', 'Case', 'cases']
 
 # %% ../../nbs/report/cases.ipynb #12501e9f
-def worst_examples(readout: Readout, n: int = 8) -> pd.DataFrame:
-    "The `n` examples whose concepts are furthest from the truth. The index holds their rows."
+Remarks = dict[int, list[str]]  # for each row, a line about each concept at issue
+
+
+def _dispute(name: str, annotation: float, score: float) -> str:
+    return f"{name}: annotated {'present' if annotation else 'absent'}, scored {score:z.2f}"
+
+
+def worst_examples(readout: Readout, n: int = 8) -> Remarks:
+    "The `n` rows whose concepts are furthest from the annotations, the worst concept first."
     probs, truth = readout.probs.mean(axis=0), readout.schema.yes_or_no(readout.concepts)
     absent, present = readout.scaling.levels.mean(axis=0)
     span = np.maximum(present - absent, 1e-12)
@@ -35,17 +40,14 @@ def worst_examples(readout: Readout, n: int = 8) -> pd.DataFrame:
         fired[:, columns] = probs[:, columns] == probs[:, columns].max(axis=1, keepdims=True)
     is_wrong = (fired != truth) & ~np.isnan(truth)
     order = np.argsort(-(errors * is_wrong).sum(axis=1), kind="stable")[:n]
-    rows = {}
-    for row in order[is_wrong[order].any(axis=1)]:
-        states = [
-            f"{readout.concept_names[k]} (annotated {'present' if truth[row, k] else 'absent'}, "
-            f"score {probs[row, k]:z.2f})"
+    return {
+        int(row): [
+            _dispute(readout.concept_names[k], truth[row, k], probs[row, k])
             for k in np.argsort(-errors[row])
             if is_wrong[row, k]
         ]
-        name = readout.example_names[row] if readout.example_names else row
-        rows[row] = [name, label_of(readout, readout.labels[row]), listing(states, limit=6)]
-    return pd.DataFrame(rows.values(), list(rows), ["example", "class", "wrong concepts"])
+        for row in order[is_wrong[order].any(axis=1)]
+    }
 
 # %% ../../nbs/report/cases.ipynb #986d4283
 def label_of(readout: Readout, label: Any) -> str:
@@ -53,10 +55,10 @@ def label_of(readout: Readout, label: Any) -> str:
     if not readout.target.is_discrete:
         return f"{label:.4g}"
     held = [label] if readout.target.has_classes else np.flatnonzero(label)
-    return listing([readout.class_names[y] for y in held], limit=4) or "no label"
+    return ", ".join(readout.class_names[y] for y in held) or "no label"
 
 # %% ../../nbs/report/cases.ipynb #987bc529
-def doubted_examples(readout: Readout, trusted: Sequence[int], n: int = 8) -> dict[int, str]:
+def doubted_examples(readout: Readout, trusted: Sequence[int], n: int = 8) -> Remarks:
     "For up to `n` rows, the annotations in the `trusted` columns that are firmly contradicted."
     truth = readout.schema.yes_or_no(readout.concepts)
     found = []
@@ -70,12 +72,10 @@ def doubted_examples(readout: Readout, trusted: Sequence[int], n: int = 8) -> di
             )
             firmest = np.argsort(-ranks, kind="stable")[:n]
             found += [(-ranks[i], rows[i], k, scores[rows[i]]) for i in firmest if ranks[i] > 0.5]
-    doubts: dict[int, list[str]] = {}
+    doubts: Remarks = {}
     for _, row, k, score in sorted(found)[: 4 * n]:
-        state = "present" if truth[row, k] else "absent"
-        doubt = f"{readout.concept_names[k]} (annotated {state}, score {score:z.2f})"
-        doubts.setdefault(row, []).append(doubt)
-    return {row: ", ".join(doubts[row]) for row in list(doubts)[:n]}
+        doubts.setdefault(row, []).append(_dispute(readout.concept_names[k], truth[row, k], score))
+    return dict(list(doubts.items())[:n])
 
 # %% ../../nbs/report/cases.ipynb #c4fd1f2c
 MAX_LETTERS, THUMBNAIL = 600, 512
@@ -111,22 +111,20 @@ def thumbnail(item: Any) -> str:
 # %% ../../nbs/report/cases.ipynb #9e6c7c63
 @dataclass(frozen=True)
 class Case:
-    "An example's `name` and `label`, a `remark`, and its `picture` (a URL) or `text`."
+    "An example's `name` and `label`, some `remarks`, and its `picture` (a URL) or `text`."
 
     name: str
     label: str
-    remark: str
+    remarks: list[str]
     picture: str = ""
     text: str = ""
 
 
-def cases(
-    readout: Readout, remarks: dict[int, str], ids: Sequence[object], inputs: Any
-) -> list[Case]:
+def cases(readout: Readout, remarks: Remarks, ids: Sequence[object], inputs: Any) -> list[Case]:
     "The rows in `remarks`. `ids` and `inputs` are of all examples, before any were sampled."
     places = {str(name): place for place, name in enumerate(ids)}
     found = []
-    for row, remark in remarks.items():
+    for row, lines in remarks.items():
         place = places[readout.example_names[row]] if readout.example_names else row
         name = str(ids[place])
         if isinstance(ids, range):
@@ -143,5 +141,5 @@ def cases(
             rows = np.array([row])
             (guess,) = readout.predict(0, readout.probs[0, rows], rows)
             label += f", predicted {label_of(readout, guess)}"
-        found.append(Case(name, label, remark, picture, text))
+        found.append(Case(name, label, lines, picture, text))
     return found

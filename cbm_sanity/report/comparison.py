@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..common.display import axes
 from ..comparison.metrics import Metric
 from ..comparison.settings import Curve, symbol
-from .methods import methods
+from .methods import ABOUT_STATUSES, methods
 from .page import chart, render_page
 from .plots import MARKERS, line_styles, plot_curve, svg_url
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 __all__ = ['render_comparison']
 
 # %% ../../nbs/report/comparison.ipynb #414ae426
-_TEMPLATE = """{% extends "page" %}{% from "parts" import intervals %}
+_TEMPLATE = """{% extends "page" %}{% from "parts" import badge, intervals, named %}
 {% block title %}Comparison of {{ result.n_seeds | length }} methods
 {%- if result.data %} on {{ result.data }}{% endif %}{% endblock %}
 {% block body %}
@@ -32,16 +32,24 @@ _TEMPLATE = """{% extends "page" %}{% from "parts" import intervals %}
 {%- if result.data %} on <bdi>{{ result.data }}</bdi>{% endif %}</h1>
 <p class="quiet">The same {{ "{:,}".format(result.n_examples) }} test examples for all.</p></header>
 <div class="next">{% for line in result.findings %}<p>{{ line }}</p>{% endfor %}</div>
-<div class="wide" tabindex="0"><table id="values"><thead><tr><th>Method</th><th>Seeds</th>
-{% for row in cells %}<th><a href="#{{ sections[loop.index0].name }}">{{ row[0] }}</a></th>
-{% endfor %}</tr></thead><tbody>
-{% for method, n_seeds in result.n_seeds.items() %}{% set column = loop.index %}
-<tr><th scope="row"><bdi>{{ method }}</bdi></th><td>{{ n_seeds }}</td>
-{% for row in cells %}{% set value, _, ends = row[column].partition(" ") %}
-<td class="number">{{ value }} <small>{{ ends }}</small></td>{% endfor %}</tr>
-{% endfor %}</tbody></table></div>
-<p class="quiet">Means with 95% intervals. The arrows point the better way. A difference is
-significant if its paired interval excludes 0. Those of leakage, bypass and seen hold together.</p>
+<p class="rule">Such a model predicts the label from scores for readable concepts. <i>Leakage</i> is
+the balanced accuracy, in points, that it gets from the scores beyond what their concepts say. The
+<i>share seen</i> is 1 for scores that follow their concepts in the input, and 0 for scores that
+are guessed from the class.</p>
+<div id="values">{% for block in result.n_seeds | batch(4) %}
+<div class="wide values" tabindex="0"><table><thead><tr><th>Metric</th>{% for method in block %}
+<th>{{ named(method) }}{{ " (baseline)" if method == result.baseline }}</th>{% endfor %}</tr>
+</thead><tbody>{% if "verdict" in result.statuses[block[0]] %}<tr><th scope="row">verdict</th>
+{% for method in block %}<td>{{ badge(result.statuses[method].verdict) }}</td>{% endfor %}</tr>
+{% endif %}{% for section in sections %}
+<tr><th scope="row"><a href="#{{ section.name }}">{{ section.heading }}</a></th>
+{% for method in block %}{% set value, _, ends = section.cells[method].partition(" ") %}
+{% set status = result.statuses[method].get(section.name) %}<td>{{ value }}
+{{ badge(status) if status }} <small>{{ ends }}</small></td>{% endfor %}</tr>{% endfor %}
+<tr><th scope="row">seeds</th>{% for method in block %}<td>{{ result.n_seeds[method] }}</td>
+{% endfor %}</tr></tbody></table></div>{% endfor %}</div>
+<p class="rule quiet">Means over the seeds, with 95% intervals in brackets. The arrows point the
+better way. A difference is significant if its paired interval excludes 0. {{ about_statuses }}</p>
 {% if result.notes %}<h2 class="minor">Not measured, dropped or assumed</h2><ul id="caveats">
 {% for note in result.notes %}<li>{{ note }}</li>{% endfor %}</ul>{% endif %}
 {% if curves %}<h2>Along <bdi>{{ along }}</bdi></h2>
@@ -52,13 +60,13 @@ significant if its paired interval excludes 0. Those of leakage, bypass and seen
 {% endfor %}</div>{% endif %}
 {% for section in sections %}<section id="{{ section.name }}"><h2>{{ section.heading }}</h2>
 <p>It is {{ section.meaning }}.</p>{{ intervals(section.means) }}
-{% if section.differences.rows %}<h3>Differences, against 0</h3>
+{% if section.differences.rows %}<h3>Differences. The dashed line is 0</h3>
 {{ intervals(section.differences) }}{% endif %}</section>{% endfor %}
 <h2>Methods</h2><p id="methods">{{ paragraph }}</p>
 {% endblock %}"""
 
 # %% ../../nbs/report/comparison.ipynb #4e504998
-def _section(result: Comparison, metric: Metric) -> dict[str, Any]:
+def _section(result: Comparison, metric: Metric, cells: list[str]) -> dict[str, Any]:
     values, differences = result.table, result.differences
     values = values[values["figure"] == metric.name].rename(columns={"method": "name"})
     differences = differences[differences["figure"] == metric.name]
@@ -66,12 +74,13 @@ def _section(result: Comparison, metric: Metric) -> dict[str, Any]:
     differences = differences.assign(
         name=[(second, first) for first, second in pairs],
         value=differences["difference"],
-        sure=differences.index.isin(result.sure.index),
+        is_significant=differences.index.isin(result.sure.index),
     )
     return {
         "name": metric.name,
         "heading": metric.heading,
         "meaning": metric.means,
+        "cells": dict(zip(result.n_seeds, cells[1:], strict=True)),
         "means": chart(values, metric.number),
         "differences": chart(differences, metric.number, mark=0),
     }
@@ -98,11 +107,12 @@ def _curves(result: Comparison) -> dict[str, Any]:
 
 def render_comparison(result: Comparison, *, credit: str | None = None) -> str:
     "The HTML page for a comparison. `credit` says whose the data is."
+    rows = zip(result.figures.values(), result.summary.to_numpy().tolist(), strict=True)
     return render_page(
         _TEMPLATE,
         result=result,
-        cells=result.summary.to_numpy().tolist(),
-        sections=[_section(result, metric) for metric in result.figures.values()],
+        sections=[_section(result, metric, cells) for metric, cells in rows],
+        about_statuses=ABOUT_STATUSES,
         paragraph=" ".join(sentence.text for sentence in methods(result)),
         credit=credit,
         **_curves(result),

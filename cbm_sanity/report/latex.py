@@ -103,12 +103,17 @@ LONGEST_WORD = 14  # in a cell; a longer one may break
 Row = Sequence[str]
 
 
+def _width(cell: str) -> float:
+    "About how wide a cell is, in letters."
+    return sum(0.55 if c in ".,[] " else 1.5 if c in "-−±" else 1 for c in cell)
+
+
 def _n_lines(row: Row, shares: Sequence[float]) -> int:
     "About how many lines a row takes, at most."
     widths = [max(0.8 * LINE_LETTERS * share, 1) for share in shares]
     n_lines = 1
     for cell, width in zip(row, widths, strict=True):
-        if len(cell) > width / 0.8:  # once a cell wraps, its lines are only about 80% full
+        if _width(cell) > width / 0.8:  # once a cell wraps, its lines are only about 80% full
             n_lines = max(n_lines, int(len(cell) / width) + 1)
     return n_lines
 
@@ -155,23 +160,23 @@ def _tabular(blocks: list[list[Row]], shares: list[float], n_labels: int) -> str
     ])  # fmt: skip
 
 # %% ../../nbs/report/latex.ipynb #53d30439
-def _needs(header: Row, rows: Sequence[Row]) -> list[int]:
+def _needs(header: Row, rows: Sequence[Row]) -> list[float]:
     "Each column's width in letters: its longest cell, or the longest word of its heading."
     needs = []
     for k, heading in enumerate(header):
-        longest_cell = max((len(row[k]) for row in rows), default=0)
+        longest_cell = max((_width(row[k]) for row in rows), default=0)
         longest_word = max(map(len, heading.split()), default=0)
         needs.append(max(longest_cell, min(longest_word, LONGEST_WORD)) + 2)
     return needs
 
 
-def _shares(needs: list[int], n_labels: int) -> list[float]:
-    "The shares of the line's width for the labels, and for the figures of one block."
-    label_total, figure_need = sum(needs[:n_labels]), max(needs[n_labels:], default=0)
+def _shares(needs: list[float], n_labels: int) -> list[float]:
+    "The shares of the line's width for the labels, and for the numbers of one block."
+    label_total, number_need = sum(needs[:n_labels]), max(needs[n_labels:], default=0)
     label_room = min(label_total, 0.3 * LINE_LETTERS)
-    n_fitting = int((LINE_LETTERS - label_room) // max(figure_need, 1))
+    n_fitting = int((LINE_LETTERS - label_room) // max(number_need, 1))
     across = min(max(n_fitting, 1), len(needs) - n_labels)
-    label_room = max(label_room, min(label_total, LINE_LETTERS - across * figure_need))
+    label_room = max(label_room, min(label_total, LINE_LETTERS - across * number_need))
     shares = [need / label_total * label_room / LINE_LETTERS for need in needs[:n_labels]]
     return shares + [(0.999 - sum(shares)) / max(across, 1)] * across
 

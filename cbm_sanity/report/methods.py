@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cbm_sanity.comparison.result import Comparison
 
 # %% auto #0
-__all__ = ['Cited', 'methods']
+__all__ = ['ABOUT_STATUSES', 'Cited', 'methods']
 
 # %% ../../nbs/report/methods.ipynb #7f5e4590
 REFERENCES = {
@@ -42,6 +42,14 @@ REFERENCES = {
 }
 
 # %% ../../nbs/report/methods.ipynb #ebc041e7
+ABOUT_STATUSES = (
+    "Each status is that of the method's audit, with the default thresholds. Its worst seed or "
+    "concept decides, so a good mean can warn or fail. An audit that is given label-blind "
+    "detectors as a reference may lower a failure of leakage or of the share seen to a warning, "
+    "and one that is given edited inputs may change the status of the share seen."
+)
+
+
 class Cited(NamedTuple):
     "A sentence, and the key of its source among the `REFERENCES`, if it has one."
 
@@ -122,9 +130,7 @@ def _intervals(result: Comparison) -> list[Cited]:
     n_headline = sum(result.figures[name].is_headline for name in result.differences["figure"])
     paired = f"Differences are paired over the {units}."
     if n_headline > 1:
-        paired += (
-            f" The {n_headline} in leakage, bypass or seen are adjusted together (Bonferroni)."
-        )
+        paired += f" The {n_headline} in leakage, bypass or share seen are adjusted by Bonferroni."
     return [*sentences, Cited(paired)]
 
 

@@ -22,7 +22,8 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: white;
   margin: 1.2rem auto; max-width: 64rem; padding: 0 1rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.6rem; line-height: 1.25; margin: 0; }
 h2 { font-size: 1.25rem; margin: 2rem 0 .5rem; } h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
-h2.minor { font-size: 1rem; margin: .8rem 0 .2rem; }
+h2.minor { font-size: 1rem; margin: .7rem 0 .2rem; } h3 small { font-weight: normal; }
+#split h2 { font-size: 1em; }
 p, ul { margin: .35rem 0; } ul { padding-left: 1.2rem; } a { color: #005a8c; }
 .quiet, .kind, small, footer { color: #555; } .kind { margin: 0; }
 footer { margin-top: 2rem; font-size: .85rem; }
@@ -31,7 +32,7 @@ footer { margin-top: 2rem; font-size: .85rem; }
 .status.pass { background: #0067a0; } .status.fail { background: #b33a00; }
 .status.warn { background: #f0c040; color: #1c1c1c; } .status.untestable { background: #666; }
 .lead { font-size: 1.15rem; font-weight: 600; margin-top: .6rem; }
-.bar { display: flex; height: 2rem; margin: .5rem 0 .2rem; background: #eee; position: relative; }
+.bar { display: flex; height: 1.4rem; margin: .3rem 0 .2rem; background: #eee; position: relative; }
 .bar .guess { position: absolute; inset-block: -3px; border-left: 2px dashed #1c1c1c; }
 .swatch { display: inline-block; width: .8em; height: .8em; }
 .check { border-top: 1px solid #ddd; } .rule, #caveats, #split { font-size: .87rem; }
@@ -41,38 +42,40 @@ summary { cursor: pointer; }
 .wide { overflow-x: auto; } table { border-collapse: collapse; width: 100%; font-size: .9rem; }
 th, td { text-align: left; vertical-align: top; padding: .3rem .5rem; overflow-wrap: normal;
   border-bottom: 1px solid #ddd; }
-tbody th { overflow-wrap: anywhere; min-width: 8rem; } td small { display: block; }
+tbody th { overflow-wrap: anywhere; min-width: 9rem; width: 30%; } td small { display: block; }
 #concepts tbody th { font-weight: normal; }
-#concepts th:first-child { position: sticky; left: 0; background: white; }
- #concepts td small { overflow-wrap: anywhere; }
+.wide th:first-child { position: sticky; left: 0; background: white; }
+.values { margin: .8rem 0; } .values thead th { overflow-wrap: anywhere; min-width: 7.5rem; }
 .number { font-variant-numeric: tabular-nums; white-space: nowrap; }
 th button { all: unset; cursor: pointer; } th button:focus-visible { outline: 2px solid #0067a0; }
 .live th button::after { content: " ↕"; color: #777; }
 .live th[aria-sort=ascending] button::after { content: " ↑"; }
 .live th[aria-sort=descending] button::after { content: " ↓"; }
-input, .tools button { font: inherit; padding: .25rem .5rem; max-width: 100%; }
-.row { display: grid; grid-template-columns: 2fr 3fr 15rem; gap: 0 .8rem; align-items: center;
+input, .tools button, dialog button { font: inherit; padding: .25rem .5rem; max-width: 100%; }
+.row { display: grid; grid-template-columns: 3fr 3fr 11rem; gap: 0 .8rem; align-items: center;
   font-size: .9rem; border-bottom: 1px solid #eee; }
 .row .number { text-align: right; white-space: normal; }
-.row svg { width: 100%; height: 24px; display: block; } .row.sure { font-weight: 600; }
+.row svg { width: 100%; height: 24px; display: block; } .row.significant { font-weight: 600; }
 .cases, .curves { display: grid; gap: .8rem;
-  grid-template-columns: repeat(auto-fill, minmax(min(14rem, 45%), 1fr)); }
+  grid-template-columns: repeat(auto-fill, minmax(14rem, 1fr)); }
 .curves { grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr)); }
 figure { margin: 0; font-size: .85rem; } .curves img { width: 100%; }
 .key { margin-right: 1rem; display: inline-block; }
-figure img { display: block; width: 10rem; height: 10rem; max-width: 100%; object-fit: contain; }
-.zoom summary { list-style: none; cursor: zoom-in; width: fit-content; }
-.zoom[open] img { position: fixed; inset: 0; z-index: 1; width: 100vw; height: 100vh;
-  padding: 2vmin; background: #1c1c1c; cursor: zoom-out; }
+figure img { display: block; width: 12rem; height: 12rem; object-fit: contain; }
+figure ul { margin: 0; } .zoom { padding: 0; border: 0; background: none; cursor: zoom-in; }
+dialog { border: 0; padding: .6rem; } dialog::backdrop { background: #000b; }
+dialog form { text-align: right; margin-bottom: .4rem; } dialog figure { width: min(82vw, 70vh); }
+dialog figure img { width: 100%; height: auto; max-height: 70vh; }
 blockquote { margin: 0 0 .2rem; padding: .4rem .6rem; background: #f4f4f4; white-space: pre-wrap; }
 @media screen and (max-width: 40rem) {
   h1 { font-size: 1.3rem; }
   .row { grid-template-columns: 1fr 1fr; } .row svg { grid-column: 1 / -1; order: 1; } }
+@page { margin: 15mm; }
 @media print {
   body { font-size: 12px; margin: 0; max-width: none; print-color-adjust: exact; }
   html { font-size: 12px; } .wide { overflow: visible; } td.number { white-space: normal; }
   .tools input, .tools button, .live th button::after { display: none; }
-  .row, figure, tr, .next { break-inside: avoid; } h2, h3 { break-after: avoid; } }
+  .row, figure, tr, .next, .values, #curve { break-inside: avoid; } h2, h3 { break-after: avoid; } }
 """
 
 # %% ../../nbs/report/page.ipynb #aa559aa8
@@ -89,18 +92,20 @@ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-sr
 _PARTS = """
 {% macro badge(status, word=None) %}<span class="status {{ status }}">
 {{- word or status | replace("untestable", "inconclusive") }}</span>{% endmacro %}
+{% macro named(name) %}<bdi>
+{{- name | replace("_", "_<wbr>" | safe) | replace("=", "=<wbr>" | safe) }}</bdi>{% endmacro %}
 {% macro names_of(title, names) %}<details{{ " open" if names | length <= 30 }}>
 <summary>{{ title }}</summary>{% for name in names %}<bdi>{{ name }}</bdi>
 {{- ", " if not loop.last }}{% endfor %}</details>{% endmacro %}
 
 {% macro intervals(chart) %}<div>{% for row in chart.rows %}
-<div class="row{{ ' sure' if row.sure }}"><span>
-{%- for name in row.names %}<bdi>{{ name }}</bdi>{{ " − " if not loop.last }}{% endfor %}</span>
+<div class="row{{ ' significant' if row.is_significant }}"><span>
+{%- for name in row.names %}{{ named(name) }}{{ " − " if not loop.last }}{% endfor %}</span>
 <svg aria-hidden="true">{% if chart.mark %}<line x1="{{ chart.mark }}" x2="{{ chart.mark }}"
 y2="24" stroke="#b33a00" stroke-dasharray="3 3"/>{% endif %}{% if row.places %}
 <line x1="{{ row.places[1] }}" x2="{{ row.places[2] }}" y1="12" y2="12" stroke="#0072B2"
 stroke-width="2"/><circle cx="{{ row.places[0] }}" cy="12" r="4" fill="#0072B2"/>{% endif %}</svg>
-<span class="number">{{ row.text }}{{ ", significant" if row.sure }}</span></div>
+<span class="number">{{ row.text }}{{ ", significant" if row.is_significant }}</span></div>
 {% endfor %}</div>{% endmacro %}
 """
 
@@ -110,7 +115,7 @@ def chart(
 ) -> dict[str, Any]:
     """A chart of rows with a `name`, `value`, `low` and `high`, and a dashed line at `mark`.
 
-    A pair of names stands for a difference, which the column `sure` may stress.
+    A pair of names stands for a difference, which the column `is_significant` may stress.
     """
     triples = rows[["value", "low", "high"]].to_numpy(float)
     ends = np.append(triples, np.nan if mark is None else mark)
@@ -127,7 +132,7 @@ def chart(
             "names": row["name"] if isinstance(row["name"], tuple) else [row["name"]],
             "places": [place(value) for value in triple] if is_known else [],
             "text": "{} ({} to {})".format(*map(number, triple)) if is_known else "not measured",
-            "sure": row.get("sure", False),
+            "is_significant": row.get("is_significant", False),
         })  # fmt: skip
     return {"rows": drawn, "mark": None if mark is None else place(mark)}
 

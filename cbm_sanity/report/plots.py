@@ -48,7 +48,7 @@ def _shown(table: pd.DataFrame, metric: Metric) -> pd.DataFrame:
 def plot_values(ax: Axes, table: pd.DataFrame, metric: Metric) -> None:
     "A row for each method."
     rows = _shown(table, metric)
-    plot_intervals(rows.assign(name=rows.index), metric.heading, ax)
+    plot_intervals(rows.assign(name=rows.index), drawable(metric.heading, 24), ax)
     ax.set_yticks(range(len(rows)), [drawable(name) for name in rows.index])
     ax.locator_params(axis="x", nbins=4)
 
@@ -81,7 +81,7 @@ def plot_curve(ax: Axes, table: pd.DataFrame, metric: Metric, curve: Curve) -> N
         ax.minorticks_off()
     if len(ticks) <= 5:
         ax.set_xticks(ticks, [format_setting(tick) for tick in ticks])
-    ax.set(xlabel=drawable(symbol(curve.along)), ylabel=metric.heading)
+    ax.set(xlabel=drawable(symbol(curve.along)), ylabel=drawable(metric.heading, 24))
 
 # %% ../../nbs/report/plots.ipynb #f329c71e
 def vector(draw: Callable[[Canvas], object], size: tuple[float, float], form: str) -> bytes:
@@ -128,7 +128,7 @@ def values_pdf(table: pd.DataFrame, metrics: Mapping[str, Metric]) -> bytes:
 
     names = [drawable(name) for name in table["method"].unique()]
     row = 0.08 + 0.14 * max(len(name.splitlines()) for name in names)
-    height = _n_rows(len(metrics)) * (0.6 + row * len(names))
+    height = _n_rows(len(metrics)) * (0.72 + row * len(names))
     return vector(draw, (WIDTH, height), "pdf")
 
 

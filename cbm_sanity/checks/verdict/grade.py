@@ -74,7 +74,7 @@ class Effect:
     Examples
     --------
     >>> from cbm_sanity.checks import Effect
-    >>> effect = Effect("skill kept in a swap", 0.95, 0.93, 0.97, threshold=0.9)
+    >>> effect = Effect("share kept in a swap", 0.95, 0.93, 0.97, threshold=0.9)
     >>> effect.text()
     '95% (93% to 97%)'
     >>> effect.grade(warn_at=0.97)

@@ -23,7 +23,7 @@ from ..oracle import measure_oracle
 from ..side_channel import measure_side_channel
 from ..subject import MIN_EXAMPLES, Measurement, Subject
 from ..swap import measure_swap
-from .grade import Thresholds, judge
+from .grade import Finding, Thresholds, judge
 from .wording import Check, Words, in_words
 from ...common.display import show
 from ...common.errors import check_choice, check_number
@@ -59,13 +59,13 @@ class Rule:
         warn, fail = table[f"{self.name}_warn"], table[f"{self.name}_fail"]
         return Thresholds(warn, fail, self.thresholds.higher_is_better)
 
-    def run(
+    def grade(
         self,
         subject: Subject,
         thresholds: Thresholds | None = None,
         references: Sequence[Subject] = (),
-    ) -> Check:
-        "Measure, grade and word. A label-blind subject is its own reference."
+    ) -> Finding:
+        "Measure and grade. A label-blind subject is its own reference."
         thresholds = thresholds or self.thresholds
         if subject.units.max() + 1 < MIN_EXAMPLES:
             found = Measurement(gap="examples")
@@ -77,6 +77,16 @@ class Rule:
         if finding.status == "fail" and self.may_be_shared and references:
             blind = [reference.once(self.measure) for reference in references]
             finding = judge(found, thresholds, subject, blind)
+        return finding
+
+    def run(
+        self,
+        subject: Subject,
+        thresholds: Thresholds | None = None,
+        references: Sequence[Subject] = (),
+    ) -> Check:
+        "Measure, grade and word."
+        finding = self.grade(subject, thresholds, references)
         has_lam = subject not in references and subject.readout.scale != "score"
         return in_words(finding, self.words, subject, has_lam=has_lam)
 
@@ -110,7 +120,8 @@ _RULES = [
             unit="points",
             meaning="the balanced accuracy that a head loses when each score is redrawn from the "
             "examples that have the same annotation",
-            finding="leakage gives {model} {effect} of {B}.",
+            finding="in {model}, leakage accounts for {effect} of {B}.",
+            cleared="No material leakage was found.",
             fault="Part of the accuracy comes from something in the scores that the concepts do "
             "not name.",
             advice="Add the concepts that the label needs, or train without the label (regime "
@@ -136,7 +147,8 @@ _RULES = [
             unit="points",
             meaning="the balanced accuracy that a head loses when it gets another example's "
             "context, such as embeddings, beside the scores",
-            finding="a bypass gives {model} {effect} of {B}.",
+            finding="in {model}, a bypass accounts for {effect} of {B}.",
+            cleared="No material bypass was found.",
             fault="Part of the accuracy comes from what the head reads beside its concepts.",
             advice="Add the concepts that the label needs, correct more concepts in training, or "
             "give the head the scores alone.",
@@ -152,12 +164,12 @@ _RULES = [
         is_headline=True,
         words=Words(
             asks="Does a score follow its concept among the examples of one class?",
-            metric="seen",
+            metric="share seen",
             unit="",
             meaning="the slope of a score on its annotation within classes, over the slope "
             "overall, which is 1 for a detector that sees only its concept and 0 for a lookup",
-            finding="the share of its scores that {model} sees, and does not guess from the "
-            "class or other concepts, is {effect}.",
+            finding="in {model}, the share seen is {effect}, where 1 means seen in the input and 0 "
+            "means guessed.",
             fault="The scores are partly guessed from the class or from other concepts, and so "
             "are wrong on unusual examples.",
             advice="Do not read these scores as what the model saw. Train the detector on "
@@ -198,8 +210,9 @@ _RULES = [
             unit="",
             meaning="how far the scores' first principal component goes from the annotations' "
             "share of the variance to all of it",
-            finding="one component holds {first_component:.0%} of the variance of the scores of "
-            "{model}, where {expected:.0%} is expected: a collapse of {effect}.",
+            finding="in {model}, the first principal component holds {first_component:.0%} of the "
+            "scores' variance, where {expected:.0%} is expected. On a scale up to 1, that is a "
+            "collapse of {effect}.",
             fault="The scores rise and fall together, so many names stand for one number.",
             advice="Read the scores as one number, and not concept by concept. Train on examples "
             "in which the concepts come apart.",
@@ -214,11 +227,11 @@ _RULES = [
         is_about_heads=True,
         words=Words(
             asks="Does every model predict the label better than guessing?",
-            metric="lead over chance",
+            metric="accuracy above chance",
             unit="points",
             meaning="the balanced accuracy, less that of guessing",
             finding="the {B} of {model} is {balanced_own:z.1%}, where guessing gets {chance:.1%}: "
-            "a lead of {effect}.",
+            "a difference of {effect}.",
             fault="A model does no better than guessing.",
             advice="Check that the head's classes are in the order of class_names, and that it "
             "belongs to this detector. If so, train for longer or with class weights.",
@@ -237,7 +250,7 @@ _RULES = [
             unit="points",
             meaning="the balanced accuracy that a head gains when the outputs that are out of "
             "place are renamed to the class that gets them most often",
-            finding="renaming the outputs of {model} gains {effect} of {B}.",
+            finding="matching the outputs of {model} to other classes gains {effect} of {B}.",
             fault="Some of a head's outputs stand for other classes than they are named for.",
             advice="Give class_names in the order of the head's outputs. Pass the model's own "
             "predictions to the readout, which then proves the order.",
@@ -252,7 +265,7 @@ _RULES = [
         enough=1,
         words=Words(
             asks="Do the heads understand each other's detectors?",
-            metric="skill kept in a swap",
+            metric="share kept in a swap",
             unit="%",
             meaning="the share of its balanced accuracy above chance that a head keeps on another "
             "seed's concept scores",
@@ -272,12 +285,13 @@ _RULES = [
         is_about_heads=True,
         words=Words(
             asks="Do the heads work on the true concepts?",
-            metric="skill kept on the true concepts",
+            metric="share kept on the true concepts",
             unit="%",
             meaning="a head's balanced accuracy above chance on the true concepts, over the lower "
             "of that on its own scores and that of a new head on the true concepts",
             finding="with the true concepts, the {B} of {model} goes from {balanced_own:z.1%} to "
-            "{balanced_true:z.1%}. Its lead over chance is then {effect} of its baseline's.",
+            "{balanced_true:z.1%}. Above chance, that is {effect} of the baseline, which is the "
+            "lower of its own {B} and that of a new head on the true concepts.",
             fault="The head does not read the concepts by their meaning, so correcting them can "
             "do harm.",
             advice=_RETRAIN_HEAD,
@@ -292,12 +306,13 @@ _RULES = [
         is_about_heads=True,
         words=Words(
             asks="Does the head care which concepts are present, or only how many?",
-            metric="excess survival",
+            metric="excess kept after shuffling",
             unit="%",
             meaning="the share of its balanced accuracy above chance that a head keeps when each "
             "example's scores are permuted, less the share that a head on the true concepts keeps",
-            finding="with its scores in a random order, {model} keeps {survival:z.0%} of its {B} "
-            "above chance. The excess over a head on the true concepts is {effect}.",
+            finding="with each example's scores shuffled among the concepts, {model} keeps "
+            "{survival:z.0%} of its {B} above chance. The excess over what a head fitted on the "
+            "true concepts keeps is {effect}.",
             fault="The head reacts to how many concepts are present, although the label depends "
             "on which.",
             advice=f"Do not read its weights concept by concept. {_RETRAIN_HEAD}",
@@ -331,5 +346,5 @@ def show_statuses(name: str) -> None:
         ("untestable", "otherwise", "The data cannot tell.", "The result says what would."),
     ]
     can_fail = limits.fail not in RULES[name].limits
-    columns = ["Status", f"Interval of {words.metric}", "Meaning", "Next step"]
+    columns = ["Status", f"95% interval of the {words.metric}", "Meaning", "Next step"]
     show(pd.DataFrame([row for row in rows if row[0] != "fail" or can_fail], columns=columns))

@@ -17,7 +17,6 @@ from ..result import Result
 from ..subject import MIN_EXAMPLES, Subject
 from .grade import MOST, Effect, Finding
 from ...common.display import RED, legend_above, plot_intervals
-from ...common.errors import listing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,6 +37,7 @@ class Words:
     fault: str  # what a warning or a failure means
     advice: str
     blind_advice: str = ""
+    cleared: str = ""  # a sentence that goes before the finding of a pass
 
     def number(self, value: float) -> str:
         if self.unit == "points":
@@ -51,7 +51,7 @@ class Words:
         return f"{self.amount(value)} ({self.number(low)} to {self.number(high)})"
 
 # %% ../../../nbs/checks/verdict/wording.ipynb #073ed5de
-_ANNOTATE = "Annotate a few hundred answers: annotation_sheet() chooses them."
+_ANNOTATE = "Annotate a few hundred scores by eye: annotation_sheet() chooses which."
 _BY_EXAMPLE = (
     "Annotate a few hundred single examples, and pass them as example_concepts beside the "
     "class-level ones. Or edit some inputs, and pass their readout as edited."
@@ -75,8 +75,8 @@ GAPS = {
         _ANNOTATE,
     ),
     "no variation": (
-        "Nothing can tell a detector from a lookup where a concept is not detected, or where its "
-        "annotations hardly vary within a class.",
+        "Seeing cannot be told from guessing by the class where a concept is not detected, or "
+        "where its annotations hardly vary within a class.",
         _BY_EXAMPLE,
     ),
     "class-level": ("Class-level annotations cannot rule out leakage.", _BY_EXAMPLE),
@@ -85,8 +85,8 @@ GAPS = {
         f"Annotate at least {MIN_EXAMPLES} examples of each class.",
     ),
     "bypass": (
-        "The head takes much of its accuracy from its context, so it would pass for free.",
-        "Mend the bypass first.",
+        "Much of the head's accuracy bypasses the concepts, so a good result here says little.",
+        "Remove the bypass first.",
     ),
     "skill": (
         "The ratio is left out when its baseline is not significantly above chance.",
@@ -193,18 +193,21 @@ def _of_parts(finding: Finding, words: Words) -> Iterator[str]:
     side = "under" if limits.higher_is_better else "over"
     for (limit, kind), parts in found.items():
         share = min(sum(part.weight for part in parts), 1)
+        names = ", ".join(_named(parts))
+        if len(parts) > 3:
+            kinds = "classes" if kind == "class" else f"{kind}s"
+            names = f"{len(parts):,} {kinds}, such as {' and '.join(_named(parts[:2]))}"
         yield (
-            f"{_capital(words.metric)} is significantly {side} {words.amount(limit)} for "
-            f"{listing(_named(parts), limit=4)} "
-            f"({share:.0%} of the {'decisions' if kind == 'concept' else 'examples'})."
+            f"The {words.metric} is significantly {side} {words.amount(limit)} for "
+            f"{names} ({share:.0%} of the {'decisions' if kind == 'concept' else 'examples'})."
         )
 
 
 def _of_details(details: Mapping[str, float]) -> Iterator[str]:
     if not np.isnan(details.get("on_exceptions", np.nan)):
         yield (
-            "The detectors are right on {on_usual:.0%} of a class's usual cases, and on "
-            "{on_exceptions:.0%} of its exceptions."
+            "The detectors are right on {on_usual:.0%} of the cases where a concept has its "
+            "class's usual value, and on {on_exceptions:.0%} of the exceptions."
         ).format(**details)
     if details.get("allowed_error", 0) >= 0.005:
         yield f"That allows for {details['allowed_error']:.1%} of the annotations being wrong."
@@ -246,14 +249,20 @@ def _rule(finding: Finding, words: Words, is_by_parts: bool) -> str:
     limits = finding.thresholds
     good, bad = ("over", "under") if limits.higher_is_better else ("under", "over")
     warn, halfway, fail = map(words.amount, np.linspace(limits.warn, limits.fail, 3))
-    tenth = "concepts, classes or slices with a tenth of the weight"
+    tenth = (
+        "concepts with a tenth of the decisions, or classes or slices with a tenth of the "
+        "examples, are significantly"
+    )
     if finding.status in ("pass", "untestable"):
-        return f"A pass needs the whole interval {good} {halfway}, on most of the decisions."
+        most = f", on concepts with {MOST:.0%} of the decisions" if finding.uncleared else ""
+        return f"A pass needs the whole interval {good} {halfway}{most}."
     if finding.status == "fail":
-        return f"It fails with {tenth if is_by_parts else 'the whole interval'} {bad} {fail}."
+        return f"It fails when {tenth if is_by_parts else 'the whole interval is'} {bad} {fail}."
+    if finding.rows["is_shared"].any():
+        return f"A fault {bad} {fail} only warns if detectors that never saw the label have it too."
     if is_by_parts:
-        return f"It warns with {tenth} {bad} {warn}, or with any one {bad} {fail}."
-    return f"It warns with the whole interval {bad} {warn}."
+        return f"It warns when {tenth} {bad} {warn}, or when any one is {bad} {fail}."
+    return f"It warns when the whole interval is {bad} {warn}."
 
 
 def _table(finding: Finding, subject: Subject) -> pd.DataFrame:
@@ -296,6 +305,7 @@ def in_words(finding: Finding, words: Words, subject: Subject, *, has_lam: bool)
         size = words.interval(effect.value, effect.low, effect.high)
         measure = subject.readout.target.balanced_measure
         sentence = words.finding.format(model=figures["model"], effect=size, B=measure, **details)
+        lines += [words.cleared] if finding.status == "pass" and words.cleared else []
         lines += [_capital(sentence), *_of_details(details)]
         figures |= details
     of_parts = list(_of_parts(finding, words))
@@ -306,11 +316,11 @@ def in_words(finding: Finding, words: Words, subject: Subject, *, has_lam: bool)
         advice = words.advice if has_lam else words.blind_advice or words.advice
         others = [m for m in subject.models if finding.statuses[m] == finding.status]
         if others := [m for m in others if m != finding.model]:
-            lines.append(
-                f"The status is the same for {listing([names[m] for m in others], limit=4)}."
-            )
+            same = ", ".join(names[m] for m in others)
+            is_all = len(others) == len(names) - 1 > 1
+            lines.append(f"The status is the same for {'all the models' if is_all else same}.")
     if finding.status == "warn" and finding.rows["is_shared"].any():
-        lines.append("That is a large fault, but label-blind detectors share it, so it only warns.")
+        lines.append("That is a large fault. It only warns, since label-blind detectors share it.")
         advice = words.blind_advice or words.advice
     if finding.status == "untestable":
         doubt, advice = _of_doubt(finding, subject)
