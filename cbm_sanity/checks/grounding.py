@@ -15,6 +15,7 @@ import pandas as pd
 from scipy import stats
 
 from .annotations import annotation_errors, blocks
+from .preparation import prepared
 from .ranking import RankedPairs, questions, ranked_scores
 from .result import Result
 from .slopes import Terms, slope_terms, varies
@@ -108,11 +109,11 @@ def _chunk_terms(
 def _sharpest(views: list[Terms], owners: Array, units: Array) -> tuple[Array, Array, Array]:
     "The concepts' values and errors in their views of lowest upper bound, and those terms' sums."
     members = (owners[:, None] == np.unique(owners)).astype(np.float32)
+    varying = np.array([varies(v.exceptions.sum(axis=0), v.slips.sum(axis=0)) for v in views])
+    varying &= varying[:-1].all(axis=0)  # within the classes, and within every slice
     tested, values, errors = [], [], []
-    for terms in views:
-        tested.append(
-            members * varies(terms.exceptions.sum(axis=0), terms.slips.sum(axis=0))[:, None]
-        )
+    for terms, does_vary in zip(views, varying, strict=True):
+        tested.append(members * does_vary[:, None])
         seen, influences = seen_with_influences(terms.sums @ tested[-1])
         values.append(seen)
         errors.append(standard_errors(influences, units))
@@ -188,7 +189,8 @@ def grounding_test(readout: Readout, *, annotation_error: float | None = None) -
     readout
         Its annotations must vary within classes. Its `example_concepts` are used if it has them,
         and else its `concepts`. Its `slices` are held fixed too, one at a time. Heads are not
-        needed: they only say how much the decisions rest on each concept.
+        needed: they only say how much the decisions rest on each concept. A very large readout is
+        sampled, as in `audit`.
     annotation_error
         The share of annotations that may be wrong, from 0 to 0.5; None stands for 0.05. Less is
         allowed for a concept whose detector agrees with its annotations better than that.
@@ -213,7 +215,7 @@ def grounding_test(readout: Readout, *, annotation_error: float | None = None) -
     1.00, 100%
     0.00, 0%
     """
-    return Subject(readout, annotation_error=annotation_error).once(grounding)
+    return Subject(prepared(readout, seed=0), annotation_error=annotation_error).once(grounding)
 
 
 def grounding(subject: Subject) -> GroundingResult:

@@ -17,14 +17,14 @@ from .probes import with_stand_ins
 from .reliance import Reliance, reliance
 from .result import Result
 from ..common.arrays import Array
-from ..common.errors import check_count, check_number
+from ..common.errors import check_number
 from ..common.estimates import Estimate
 from ..readout import Readout
 
 T = TypeVar("T")
 
 # %% auto #0
-__all__ = ['T', 'PART', 'USUAL_ERROR', 'MIN_EXAMPLES', 'Measurement', 'Subject', 'annotated_rows']
+__all__ = ['T', 'PART', 'USUAL_ERROR', 'Measurement', 'Subject', 'annotated_rows']
 
 # %% ../../nbs/checks/subject.ipynb #760e5b20
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,6 @@ PART = ["model", "kind", "name", "weight", "value", "error"]
 
 # %% ../../nbs/checks/subject.ipynb #2289e504
 USUAL_ERROR = 0.05
-MIN_EXAMPLES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +72,6 @@ class Subject:
     _found: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.readout, Readout):
-            raise TypeError(
-                f"Pass a Readout, not a {type(self.readout).__name__}. For a saved one, pass "
-                "Readout.load(path)."
-            )
-        check_count("seed", self.seed, 0)
         check_number("annotation_error", self.stated_error, 0, 0.5)
 
     def once(self, work: Callable[[Subject], T]) -> T:
