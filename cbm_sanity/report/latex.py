@@ -101,10 +101,13 @@ def to_latex(text: object, *, longest: int = 30) -> str:
 LINE_LETTERS, PAGE_LINES = 80, 40  # in a small font, with room for a caption
 LONGEST_WORD = 14  # in a cell; a longer one may break
 Row = Sequence[str]
+_NUMBER = re.compile(r"[-\d.e+\[\], ±*]*\d[\]*]*")
 
 
 def _width(cell: str) -> float:
-    "About how wide a cell is, in letters."
+    "About how wide a cell is, in letters. Only a number's signs are known to be narrow."
+    if not _NUMBER.fullmatch(cell):
+        return len(cell)
     return sum(0.55 if c in ".,[] " else 1.5 if c in "-−±" else 1 for c in cell)
 
 
@@ -137,7 +140,7 @@ def _pages(blocks: list[list[Row]], shares: list[float]) -> Iterator[list[list[R
 # %% ../../nbs/report/latex.ipynb #831e3c31
 def _cell(text: str) -> str:
     "A cell, in which a number's hyphen is a minus sign."
-    if re.fullmatch(r"[-\d.e+\[\], ±*]*\d[\]*]*", text):
+    if _NUMBER.fullmatch(text):
         text = re.sub(r"(?<![\de])-", "−", text)
     return to_latex(text, longest=LONGEST_WORD)
 
