@@ -81,7 +81,7 @@ birds long $card --set epochs=1250 --set regime=joint --set lam=0.01
 sweep long $card --set epochs=100 --set regime=joint --grid lam=0.01,0.1
 
 # Honest models and cheats, in three sets of seeds.
-line_up() { sweep suspects 15_suspects --set audit_seeds=10 "$@"; }
+line_up() { sweep suspects 15_suspects --set audit_seeds=3 "$@"; }
 # shellcheck disable=SC2016
 cells() { "$@" --set dataset=wbcatt --set 'data_dir=$CBM_SANITY_DATA/wbcatt'; }
 cytoplasm=nuclear_cytoplasmic_ratio,cytoplasm_texture,cytoplasm_colour
