@@ -10,6 +10,7 @@ format:
     theme: [cosmo, theme.scss]
     toc: true
     css: fonts/maths.css
+    include-after-body: after_body.html
     html-math-method: mathml
     lightbox: true
     grid: {body-width: 900px, margin-width: 180px}
@@ -23,7 +24,7 @@ website:
     left:
       - {text: Book, href: index.ipynb}
       - {text: Reference, href: reference/index.qmd}
-      - {text: Records, href: records/index.html}
+      - {text: Records, href: records/index.qmd}
       - {text: Source, href: architecture.ipynb}
       - {text: Changelog, href: changelog.qmd}
   sidebar:
@@ -33,7 +34,9 @@ website:
       collapse-level: 1
       contents:
         - section: Start here
-          contents: [index.ipynb, 01_data.ipynb, 02_models.ipynb, 03_training.ipynb, 04_readout.ipynb]
+          contents: [index.ipynb, howto/audit.ipynb, glossary.ipynb]
+        - section: The basics
+          contents: [01_data.ipynb, 02_models.ipynb, 03_training.ipynb, 04_readout.ipynb]
         - section: The paper
           contents:
             - 05_swap.ipynb
@@ -98,7 +101,6 @@ website:
             - benchmarks/tables.ipynb
         - section: How-to
           contents:
-            - howto/audit.ipynb
             - howto/models.ipynb
             - howto/command_line.ipynb
             - howto/experiments.ipynb

@@ -1,7 +1,8 @@
 """Fail if the rendered site has a fault that a reader would meet.
 
 These are a dead link, a figure without alt text, anything loaded from elsewhere, and, where
-`chromium` is on PATH, an equation that a phone cuts off.
+`chromium` is on PATH, an equation that a phone cuts off, a search for several words that misses its
+page, and a sidebar that a keyboard cannot open.
 """
 
 import re
@@ -11,7 +12,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 PHONE = {"width": 375, "height": 800}
 CUT_OFF = """async () => {
@@ -20,6 +21,12 @@ CUT_OFF = """async () => {
         .filter(equation => equation.scrollWidth > equation.clientWidth + 2)
         .map(equation => equation.querySelector("annotation").textContent);
 }"""
+
+SEARCHES = {
+    "slurm gpu": "howto/sweep.html",
+    "audit pytorch": "howto/audit.html",
+    "side_channel fail": "checks/side_channel.html",
+}
 
 
 class Page(HTMLParser):
@@ -47,6 +54,28 @@ def cut_off_equations(paths):
                 yield f"{path.name}: too wide for a phone: {equation}"
 
 
+def failed_searches(site):
+    "Search needs a server, so the browser's requests are answered from the folder."
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.route(
+            "**/*", lambda route: route.fulfill(path=site / urlsplit(route.request.url).path[1:])
+        )
+        tab.goto("http://site.test/index.html")
+        section = tab.locator("#quarto-sidebar").get_by_role("button", name="The paper")
+        section.press("Enter")
+        expect(section).to_have_attribute("aria-expanded", "true")
+        tab.locator("#quarto-search button").click()
+        for query, page in SEARCHES.items():
+            tab.locator(".aa-Input").fill(query)
+            try:
+                expect(tab.locator(f'.aa-Panel a[href*="{page}"]').first).to_be_attached(
+                    timeout=60_000
+                )
+            except AssertionError:
+                yield f"a search for {query!r} does not find {page}"
+
+
 def problems(site):
     pages = {path: Page(path) for path in site.resolve().rglob("*.html")}
     if not pages:
@@ -54,6 +83,8 @@ def problems(site):
     if shutil.which("chromium"):
         with_equations = [path for path, page in pages.items() if 'display="block"' in page.text]
         yield from cut_off_equations(with_equations)
+        if (site / "search.json").exists():
+            yield from failed_searches(site)
     for path, page in pages.items():
         if residue := re.search(r"\w+Warning:|it/s\]|site-packages", page.text):
             yield f"{path.name}: holds {residue[0]}"

@@ -18,7 +18,13 @@ from cbm_sanity import read_records
 from cbm_sanity.experiments.record import RECORD_TYPE
 from cbm_sanity.families.registry import FAMILIES
 from cbm_sanity.site import results
-from cbm_sanity.site.records import publish_records, record_address, trim_records
+from cbm_sanity.site.records import (
+    GROUPS,
+    index_page,
+    publish_records,
+    record_address,
+    trim_records,
+)
 
 ODD_NAME = '<script src="https://example.org/x.js"></script> ![a](https://example.org/a.png)'
 
@@ -66,8 +72,16 @@ def write_record(path, family="cbm", regime="joint", name="beak"):
 def site(tmp_path):
     folder = tmp_path / "site"
     folder.mkdir()
-    for name in ("index", "05_swap"):
-        (folder / f"{name}.html").write_text("<p>A page</p>")
+    for name in (
+        "index",
+        "05_swap",
+        "reference/index",
+        "records/index",
+        "architecture",
+        "changelog",
+    ):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / f"{name}.html").write_text('<p id="a"></p><p id="my-runs"></p>')
     return folder
 
 
@@ -77,7 +91,7 @@ def test_a_record_can_be_read_and_downloaded(tmp_path, site):
     address = record_address(path)
     page = (site / "records" / f"{address}.html").read_text("utf-8")
     assert not list(problems(site))
-    assert f'href="{address}.html"' in (site / "records" / "index.html").read_text("utf-8")
+    assert f'href="{address}.html"' in index_page(tmp_path / "records")
     assert (site / "records" / f"{address}.ipynb").read_bytes() == path.read_bytes()
     assert 'href="../../05_swap.html"' in page and "<td>beak</td>" in page
     assert re.findall(r'<img [^>]* alt="(.*?)">', page) == ["A &#34;swap&#34; matrix."]
@@ -88,8 +102,8 @@ def test_names_from_data_stay_text(tmp_path, site):
     path = write_record(tmp_path / "records" / "a" / "run.ipynb", name=ODD_NAME)
     publish_records(tmp_path / "records", site)
     assert not list(problems(site))
-    for name in (record_address(path), "index"):
-        page = (site / "records" / f"{name}.html").read_text("utf-8")
+    own = (site / "records" / f"{record_address(path)}.html").read_text("utf-8")
+    for page in (own, index_page(tmp_path / "records")):
         assert "<script" not in page and "&lt;script" in page
 
 
@@ -144,6 +158,9 @@ def test_each_row_links_to_its_own_records(monkeypatch):
 
 def test_the_pages_of_results_link_only_to_published_records(site):
     publish_records(results.RECORDS, site)
+    anchors = re.findall(r"\{#(\w+)\}", index_page(results.RECORDS))
+    assert anchors == list(GROUPS)
+    (site / "records/index.html").write_text("".join(f'<p id="{name}"></p>' for name in anchors))
     assert not list(problems(site))
     for page in Path(results.RECORDS.parent, "results").glob("*.ipynb"):
         for link in re.findall(r"\(\.\./(records/[\w/-]+\.html)", page.read_text("utf-8")):

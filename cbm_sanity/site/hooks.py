@@ -17,7 +17,8 @@ from nbdev.config import get_config
 from nbdev.process import Processor
 
 from ..common.errors import listing
-from .records import publish_records
+from ..common.files import write_text
+from .records import index_page, publish_records
 from .reference import find, page_name, public_names, write_reference
 
 # %% auto #0
@@ -148,6 +149,8 @@ def _is_whole_site() -> bool:
 def before_rendering() -> None:
     if _is_whole_site():
         write_reference(Path("reference"))
+        Path("records").mkdir(exist_ok=True)
+        write_text("records/index.qmd", index_page(get_config().nbs_path / "_records"))
 
 
 def after_rendering() -> None:

@@ -24,7 +24,7 @@ from ..common.files import PathLike, digest, write_text
 from ..experiments.record import find_record
 
 # %% auto #0
-__all__ = ['Cell', 'record_address', 'publish_records', 'trim_records']
+__all__ = ['Cell', 'GROUPS', 'record_address', 'publish_records', 'index_page', 'trim_records']
 
 # %% ../../nbs/site/records.ipynb #5d27317f
 def _slug(text: str) -> str:
@@ -128,10 +128,12 @@ dt { font-weight: 600; } dd { margin: 0 0 .5rem; } li { margin: .4rem 0; }
 _RECORD = """{% extends "base" %}
 {% block title %}{{ record.notebook }}: {{ label }}{% endblock %}
 {% block body %}
-<nav><a href="../../index.html">cbm_sanity</a>
-<a href="../index.html#{{ folder }}">All records</a>
-<a href="{{ name }}.ipynb" download>Download this notebook</a></nav>
+<nav><a href="../../index.html">Book</a> <a href="../../reference/index.html">Reference</a>
+<a href="../index.html">Records</a> <a href="../../architecture.html">Source</a>
+<a href="../../changelog.html">Changelog</a></nav>
 <main>
+<p><a href="../index.html#{{ folder }}">{{ group }}</a> ·
+<a href="{{ name }}.ipynb" download>Download this notebook</a></p>
 <h1>A run of {% if page %}<a href="../../{{ page | urlencode }}">{{ record.notebook }}</a>
 {%- else %}{{ record.notebook }}{% endif %}</h1>
 <p>{{ label }}</p>
@@ -153,24 +155,25 @@ the top of this page to that version's notebook.</p>
 {% endblock %}
 """
 
-_INDEX = """{% extends "base" %}
-{% block title %}Records{% endblock %}
-{% block body %}
-<nav><a href="../index.html">cbm_sanity</a></nav>
-<main>
-<h1>Records</h1>
-<p>The executed notebooks behind the pages of results, in a folder for each comparison.
-Each can be read here, or downloaded for Jupyter and <code>read_records</code>.</p>
-<nav>{% for folder in folders %}<a href="#{{ folder }}">{{ folder }}</a> {% endfor %}</nav>
-{% for folder, entries in folders.items() %}
-<h2 id="{{ folder }}">{{ folder }}</h2>
-<ul>{% for entry in entries %}
+_INDEX = """---
+title: Records
+description: The executed notebooks behind the pages of results
+search: false
+---
+
+Each run can be read here, or downloaded for Jupyter and `read_records`.
+[Reproduction](../results/reproduction.ipynb#the-record) says how to repeat one.
+{% for folder, title, table, entries in groups %}
+## {{ title | safe }} {{ "{#" ~ folder ~ "}" }}
+{% if table %}
+These runs support [this table](../results/{{ table | safe }}).
+{% endif %}
+```{=html}
+<ul class="records">{% for entry in entries %}
 <li><a href="{{ entry.address }}.html">{{ entry.notebook }}: {{ entry.label }}</a>
 (<a href="{{ entry.address }}.ipynb" download>download</a>)</li>{% endfor %}</ul>
-{% endfor %}
-</main>
-{% endblock %}
-"""
+```
+{% endfor %}"""
 
 _TEMPLATES = Environment(
     loader=DictLoader({"base": _BASE, "record": _RECORD, "index": _INDEX}),
@@ -214,34 +217,38 @@ def _origin(record: Mapping[str, Any]) -> dict[str, str]:
 
 # %% ../../nbs/site/records.ipynb #713f8b1f
 def publish_records(records_folder: PathLike, site_folder: PathLike) -> None:
-    "Write `records/` into a rendered site: a page and a copy of each record, and an index."
-    paths = sorted(Path(records_folder).glob("*/*.ipynb"))
-    if not paths:
-        raise FileNotFoundError(f"There are no records in the folders of {records_folder}.")
+    "Write a page and a copy of each record into `records/` of a rendered site."
     site = Path(site_folder)
     pages = {page.stem: page.relative_to(site).as_posix() for page in site.glob("results/*.html")}
     pages |= {page.stem: page.name for page in site.glob("*.html")}
-    folders: dict[str, list[dict[str, str]]] = {}
-    for path in paths:
-        entry = _publish(path, site / "records", pages)
-        folders.setdefault(_slug(path.parent.name), []).append(entry)
-    index = _TEMPLATES.get_template("index").render(folders=folders)
-    write_text(site / "records" / "index.html", index)
+    for path in _paths(records_folder):
+        _publish(path, site / "records", pages)
 
 # %% ../../nbs/site/records.ipynb #6e37101d
-def _publish(path: Path, out: Path, pages: Mapping[str, str]) -> dict[str, str]:
-    "Write one record's page and its copy, and return its entry in the index."
+def _paths(records_folder: PathLike) -> list[Path]:
+    paths = sorted(Path(records_folder).glob("*/*.ipynb"))
+    if not paths:
+        raise FileNotFoundError(f"There are no records in the folders of {records_folder}.")
+    return paths
+
+
+def _read(path: Path) -> tuple[Mapping[str, Any], list[Cell], list[Cell]]:
+    "A record, with the cells before its run and those of it."
     record = find_record(path)
     if record is None:
         raise ValueError(f"{path} has no record: it did not run to its end. Run: make results")
-    before, run = _split_at_parameters(json.loads(path.read_text("utf-8")))
-    address, label = record_address(path), _label(before)
+    return record, *_split_at_parameters(json.loads(path.read_text("utf-8")))
+
+
+def _publish(path: Path, out: Path, pages: Mapping[str, str]) -> None:
+    (record, before, run), address = _read(path), record_address(path)
     folder, name = address.split("/")
     page = _TEMPLATES.get_template("record").render(
         record=record,
         folder=folder,
+        group=GROUPS.get(folder, (folder,))[0],
         name=name,
-        label=label,
+        label=_label(before),
         page=pages.get(record["notebook"]),
         before=before,
         run=run,
@@ -251,7 +258,72 @@ def _publish(path: Path, out: Path, pages: Mapping[str, str]) -> dict[str, str]:
     (out / folder).mkdir(parents=True, exist_ok=True)
     write_text(out / f"{address}.html", page)
     shutil.copyfile(path, out / f"{address}.ipynb")
-    return {"address": address, "notebook": record["notebook"], "label": label}
+
+# %% ../../nbs/site/records.ipynb #6cf70aac
+GROUPS = {
+    "table_1": (
+        "The paper's Table 1: swaps on birds",
+        "paper.ipynb#table-1-and-figure-2-the-swap-test-at-λ-1",
+    ),
+    "table_2": ("The paper's Table 2: swaps on shapes", "paper.ipynb#table-2-shapes"),
+    "table_3": (
+        "The paper's Table 3: concepts and heads",
+        "paper.ipynb#table-3-concepts-and-heads",
+    ),
+    "table_4": ("The paper's Table 4: uncertainty", "paper.ipynb#table-4-uncertainty"),
+    "example": ("The paper's Figure 3, on birds", "paper.ipynb#figure-3-the-most-contested-bird"),
+    "figure_3": ("The paper's Figure 3, on shapes", "paper.ipynb#figure-3-the-most-contested-bird"),
+    "long": ("Long training", "paper.ipynb#training-length"),
+    "tuning": ("A fine-tuned backbone beside a frozen one", "paper.ipynb#fine-tuning"),
+    "suspects": ("Honest models and cheats on four data sets", "line_up.ipynb"),
+    "lookup": ("A lookup on birds", "line_up.ipynb#a-lookup-on-the-30-species"),
+    "advice": ("Following the audit's advice", "line_up.ipynb#following-the-advice"),
+    "shapes": ("Regimes and families on shapes", "families.ipynb#shapes-with-complete-concepts"),
+    "tasks": (
+        "Families on other tasks of the shapes",
+        "families.ipynb#shapes-with-complete-concepts",
+    ),
+    "colourless": ("Shapes without the concepts of colour", "families.ipynb#shapes-without-colour"),
+    "bare": ("Shapes without the concepts that the label needs", "families.ipynb#cems-claim"),
+    "digits": ("Regimes and families on digit sums", "families.ipynb#digit-sums"),
+    "robots": ("Regimes and families on robots", "families.ipynb#robots"),
+    "birds": ("Regimes and families on birds", "families.ipynb#the-30-species"),
+    "variants": ("Variants of anchored training", "regimes.ipynb#how-anchored-was-chosen"),
+    "no_dropout": (
+        "Anchored training without concept dropout",
+        "regimes.ipynb#how-anchored-was-chosen",
+    ),
+    "robot_presets": ("The robots benchmark: two sets of concepts", "benchmark.ipynb#robots"),
+    "robot_regimes": ("The robots benchmark: who answers", "benchmark.ipynb#who-answers"),
+    "robot_label_free": (
+        "The robots benchmark: label-free concepts",
+        "benchmark.ipynb#label-free-concepts",
+    ),
+    "sudoku": ("The Sudoku benchmark", "benchmark.ipynb#sudoku"),
+    "defaults": (
+        "Swaps on Sudoku and on robots' texts",
+        "benchmark.ipynb#with-the-swap-tests-defaults",
+    ),
+    "knees": (
+        "Audits of robots with hidden and drawn joints",
+        "benchmark.ipynb#with-the-swap-tests-defaults",
+    ),
+}
+
+
+def index_page(records_folder: PathLike) -> str:
+    "The index of all records, in Quarto's Markdown."
+    folders: dict[str, list[dict[str, str]]] = {folder: [] for folder in GROUPS}
+    for path in _paths(records_folder):
+        (record, before, _), address = _read(path), record_address(path)
+        entry = {"address": address, "notebook": record["notebook"], "label": _label(before)}
+        folders.setdefault(address.split("/")[0], []).append(entry)
+    groups = [
+        (folder, *GROUPS.get(folder, (folder, "")), entries)
+        for folder, entries in folders.items()
+        if entries
+    ]
+    return _TEMPLATES.get_template("index").render(groups=groups)
 
 # %% ../../nbs/site/records.ipynb #93ffb536
 def _with_palette(png: str) -> str:

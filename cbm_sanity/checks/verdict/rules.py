@@ -344,7 +344,7 @@ def show_statuses(name: str) -> None:
         ("pass", f"{good} {halfway}", "A material fault is ruled out.", "Nothing."),
         ("warn", f"{bad} {warn}", words.fault, words.advice),
         ("fail", f"{bad} {fail}", "The same, and the fault is large.", "The same, before use."),
-        ("untestable", "otherwise", "The data cannot tell.", "The result says what would."),
+        ("untestable", "otherwise", "The data cannot tell.", "Its advice says what data would."),
     ]
     can_fail = limits.fail not in RULES[name].limits
     columns = ["Status", f"95% interval of the {words.metric}", "Meaning", "Next step"]
