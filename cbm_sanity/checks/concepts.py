@@ -115,7 +115,7 @@ def _halved(readout: Readout) -> Array:
 def _by_column(
     measure: Callable[[Array, Array], tuple[float, float]], scores: Array, concepts: Array
 ) -> Array:
-    "A measure's two figures (2 × K) for each column of N × K scores."
+    "A measure's two numbers (2 × K) for each column of N × K scores."
     columns = zip(scores.T.copy(), concepts.T.copy(), strict=True)  # copied to be contiguous
     return np.array([measure(*column) for column in columns]).T
 

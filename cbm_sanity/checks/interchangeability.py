@@ -30,7 +30,7 @@ COUNTING_SURVIVAL = 0.9
 
 
 def survival(observed: Array, permuted: Array, chance: Array) -> Array:
-    "The share of a head's lead over chance that permuting leaves; NaN if it has no lead."
+    "The share of a head's accuracy above chance that permuting leaves; NaN if it has none."
     return ratio(permuted - chance, np.maximum(observed - chance, 0))
 
 # %% ../../nbs/06_interchangeability.ipynb #dd4d6c80
@@ -196,7 +196,7 @@ class HeadResult(Result):
     def table(self) -> pd.DataFrame:
         """One row per `head`: its `observed` accuracy, and each null's mean and p-value.
 
-        `survival` is the share of its lead over chance that permuting leaves. It is
+        `survival` is the share of its accuracy above chance that permuting leaves. It is
         `interchangeable` if that is at least 0.9 and `shuffled_p` is at most 0.05.
         """
         permuted, chance = self.permuted.mean(axis=0), self.shuffled.mean(axis=0)

@@ -42,12 +42,12 @@ class Result(ABC):
     @property
     @abstractmethod
     def table(self) -> pd.DataFrame:
-        "The figures, as a tidy table."
+        "The metrics, as a tidy table."
 
     @property
     @abstractmethod
     def summary(self) -> pd.DataFrame:
-        "The headline figures, formatted for reading."
+        "The headline metrics, formatted for reading."
 
     @property
     @abstractmethod

@@ -138,7 +138,7 @@ def collect_command(
         Path | None, typer.Option(help="Write here; .csv and .tex set the format.")
     ] = None,
 ) -> None:
-    "Print a table of the parameters and figures in executed notebooks."
+    "Print a table of the parameters and metrics in executed notebooks."
     if out and out.suffix == ".ipynb":
         raise ValueError(f"--out {out} would replace a notebook. Choose another name.")
     form = form or {".csv": "csv", ".tex": "latex"}.get(out.suffix if out else "", "text")

@@ -124,7 +124,7 @@ def compare_records(
     Other Parameters
     ----------------
     figures : str or sequence of str, default None
-        Which figures to compare, as in `compare`. None takes all that apply.
+        Which metrics to compare, as in `compare`. None takes all that apply.
     data : str, default None
         The data set's name in the report. None takes the records' own.
     annotation_error : float, default None
@@ -135,7 +135,7 @@ def compare_records(
     Returns
     -------
     Comparison
-        Each method's figures and the differences between them, with intervals.
+        Each method's metrics and the differences between them, with intervals.
 
     Examples
     --------

@@ -137,10 +137,10 @@ def read_records(paths: PathLike | Iterable[PathLike]) -> pd.DataFrame:
     Returns
     -------
     DataFrame
-        The `notebook`, a column for each parameter and each figure, and how the run was made:
+        The `notebook`, a column for each parameter and each metric, and how the run was made:
         `parameters` (all in one dict), `settings`, `data_request`, `data_digest`, `models`,
         `notes`, `hardware`, `started`, `duration`, `versions`, `commit` and `path`. An undefined
-        figure is NaN.
+        metric is NaN.
 
     Examples
     --------

@@ -121,7 +121,7 @@ def coverage(confidence: ArrayLike, threshold: float = 0.5) -> float:
     Parameters
     ----------
     confidence
-        How sure the model is of each case, such as its largest class probability.
+        The model's confidence in each case, such as its largest class probability.
     threshold
         The least confidence of a case that is kept.
 
@@ -152,7 +152,7 @@ def selective_accuracy(
     y_true
         The true classes.
     confidence
-        How sure the model is of each case.
+        The model's confidence in each case.
     threshold
         The least confidence of a case that is kept.
 
@@ -180,7 +180,7 @@ def net_work_automated(
     Parameters
     ----------
     confidence
-        How sure the model is of each case, after the checks.
+        The model's confidence in each case, after the checks.
     threshold
         The least confidence of a case that is kept.
     n_interventions
