@@ -154,7 +154,7 @@ class SelectiveResult(Result):
     @property
     def sentence(self) -> str:
         if not self.kept.any():
-            return "The model abstains on every case: it is never confident enough to reach the target."
+            return "The model abstains on every case: no confidence reaches the target."
         return (
             f"With {self.n_checks.sum():,} concepts checked, the model keeps {self.coverage:.1%} "
             f"of the cases and is right on {self.selective_accuracy:.1%} of them."

@@ -129,7 +129,8 @@ def concept_rows(audit: AuditResult) -> list[ConceptRow]:
     for name, weight in zip(schema.whole_concepts, np.bincount(schema.owners, shares), strict=True):
         found = {check: graded[check].get(name, ("untestable", np.nan)) for check in _WHY}
         status = worst_of(status for status, _ in found.values())
-        why = ", ".join(filter(None, (_WHY[check].get(each[0]) for check, each in found.items())))
+        told = ("untestable",) if status == "untestable" else ("fail", "warn")
+        why = ", ".join(_WHY[check][each] for check, (each, _) in found.items() if each in told)
         numbers = found["concepts"][1], found["grounding"][1], exceptions.get(name, np.nan)
         rows.append(ConceptRow(name, status, _TRUST[status], why, weight, *numbers))
     return sorted(rows, key=lambda row: (row.status == "pass", _rank(row), -row.weight))
