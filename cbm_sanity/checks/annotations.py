@@ -40,15 +40,18 @@ class Errors(NamedTuple):
     prevalence: Array
     disagreement: Array
     counts: Array
+    parts: Array  # the share of a concept's errors that show in each of its columns
 
     def rates(self, stated: Array | float) -> Array:
         "The M × K shares ε that are allowed for."
-        return np.minimum(stated, self.disagreement + np.sqrt(self.disagreement / self.counts))
+        error = np.sqrt(self.disagreement / self.counts)
+        return np.minimum(stated * self.parts, self.disagreement + error)
 
     def most(self, stated: float) -> Array:
         "The highest shares that the disagreement leaves room for."
         wrong = self.disagreement * self.counts
-        return np.minimum(stated, gammaincinv(wrong + 1, 0.999) / self.counts)  # Poisson's bound
+        bound = gammaincinv(wrong + 1, 0.999) / self.counts  # for a Poisson count
+        return np.minimum(stated * self.parts, bound)
 
     def noise(self, rates: Array) -> Array:
         "The shares ρ of the annotations' variance that errors at these rates make up."
@@ -67,7 +70,10 @@ def annotation_errors(subject: Subject) -> Errors:
             answers[is_known] = answers[is_known] > np.median(answers[is_known])
         prevalence.append(answers[is_known].mean() if is_known.any() else 0)
         bounds.append(confident_disagreement(readout.probs[:, :, k].copy(), answers))
-    return Errors(np.array(prevalence), *np.transpose(bounds, (1, 2, 0)))
+    sizes = {name: len(group) for group in readout.exclusive for name in group}
+    parts = np.array([2 / sizes.get(name, 2) for name in readout.concept_names])
+    disagreement, counts = np.transpose(bounds, (1, 2, 0))
+    return Errors(np.array(prevalence), disagreement, counts, parts)
 
 # %% ../../nbs/checks/annotations.ipynb #7fd1dab3
 def excused(as_annotated: Estimate, allowance: Estimate, ideal: float) -> Estimate:

@@ -250,7 +250,7 @@ STATUS_COLORS = {"pass": BLUE, "warn": ORANGE, "fail": RED, "untestable": "#DDDD
 
 
 def plot_statuses(statuses: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    "A grid of statuses. A cell may hold a list of them, which are drawn side by side."
+    "A grid of statuses. A list of them is drawn side by side, under its commonest and a star."
     n_rows, n_columns = statuses.shape
     ax = axes(ax, (1.8 + 0.62 * n_columns, 0.9 + 0.36 * n_rows))
     for (row, column), cell in np.ndenumerate(statuses.to_numpy()):
@@ -258,10 +258,10 @@ def plot_statuses(statuses: pd.DataFrame, ax: Axes | None = None) -> Axes:
         width = 0.92 / len(found)
         lefts = column - 0.46 + width * np.arange(len(found))
         ax.barh(row, width, 0.86, lefts, color=[STATUS_COLORS[status] for status in found])
-        text = "/".join(dict.fromkeys(found)).replace("untestable", "–")
-        ink = "white" if set(found) <= {"pass", "fail"} else "black"
-        size = 9 if len(set(found)) == 1 else 6.5
-        ax.text(column, row, text, color=ink, ha="center", va="center", size=size)
+        commonest = max(found, key=found.count)
+        text = commonest.replace("untestable", "–") + "*" * (len(set(found)) > 1)
+        ink = "white" if commonest in ("pass", "fail") else "black"
+        ax.text(column, row, text, color=ink, ha="center", va="center", size=9)
     ax.set_xticks(range(n_columns), [name.replace("_", "\n") for name in statuses], size=8)
     name_rows(ax, statuses.index)
     ax.tick_params(length=0, labeltop=True, labelbottom=False)

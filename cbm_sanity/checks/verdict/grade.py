@@ -20,7 +20,7 @@ from ...common.estimates import Estimate
 
 # %% auto #0
 __all__ = ['SEVERITY', 'NOTABLE_SHARE', 'MOST', 'Thresholds', 'Effect', 'worst_of', 'graded', 'status_of_parts',
-           'growth_for_most', 'Finding', 'judge']
+           'growth_for_concepts', 'Finding', 'judge']
 
 # %% ../../../nbs/checks/verdict/grade.ipynb #da9d5fc7
 @dataclass(frozen=True)
@@ -200,16 +200,18 @@ def status_of_parts(kinds: Array, weights: Array, statuses: Array) -> str:
 MOST = 0.6
 
 
-def growth_for_most(growths: Array, weights: Array) -> float:
-    "By what factor the examples must grow, for concepts with most of the weight to be decided."
-    order = np.argsort(growths)
-    return float(growths[order][weights[order].cumsum() >= MOST][0])
+def growth_for_concepts(growths: Array, weights: Array) -> float:
+    "By what factor the examples must grow, for enough of the concepts' weight to be decided."
+    order, measured = np.argsort(growths), weights[np.isfinite(growths)].sum()
+    needed = max(MOST, measured - NOTABLE_SHARE)
+    return float(growths[order][weights[order].cumsum() >= needed][0])
 
 # %% ../../../nbs/checks/verdict/grade.ipynb #66149b2e
 def _is_shared(rows: pd.DataFrame, others: pd.DataFrame, thresholds: Thresholds) -> Array:
     "For each row, whether the worst of the reference's rows of that kind and name is as bad."
     least = thresholds.faults(rows["value"]) - rows["joint"]
-    most = thresholds.faults(others["value"]) + others["joint"]
+    slack = 1 - thresholds.warn if thresholds.higher_is_better else thresholds.warn
+    most = thresholds.faults(others["value"]) + others["joint"] + slack
     worst = most.groupby([others["kind"], others["name"]]).max()
     matching = worst.reindex(pd.MultiIndex.from_frame(rows[["kind", "name"]]))
     return np.asarray(least.to_numpy() <= matching.to_numpy())
@@ -276,8 +278,11 @@ def _outcome(rows: dict[str, Array], found: Measurement, model: int) -> tuple[st
         return worst_of([of_parts, "untestable"]), 1.0, np.inf
     uncleared = found.untested.get(model, 0.0)
     growth = np.inf if uncleared > 1 - MOST else float(rows["growth"][0])
+    in_doubt = weights[
+        is_concept & (statuses == "untestable") & ~np.isnan(rows["value"].astype(float))
+    ].sum()
     if is_concept.any():
         uncleared = max(uncleared, float(weights[is_concept & (statuses != "pass")].sum()))
-        growth = max(growth, growth_for_most(rows["growth"][is_concept], weights[is_concept]))
-    coverage = "untestable" if uncleared > 1 - MOST else "pass"
+        growth = max(growth, growth_for_concepts(rows["growth"][is_concept], weights[is_concept]))
+    coverage = "untestable" if uncleared > 1 - MOST or in_doubt >= NOTABLE_SHARE else "pass"
     return worst_of([statuses[0], of_parts, coverage]), uncleared, growth
