@@ -63,7 +63,7 @@ def test_it_is_in_the_audit_its_json_and_its_report(tmp_path):
     result.to_html(tmp_path / "audit.html")
     page = (tmp_path / "audit.html").read_text(encoding="utf-8")
     assert f'id="check-{TOY.name}"' in page and TOY.words.asks in page
-    assert "0% (0% to 0%) of the scores" in page and "interval under 50%" in page
+    assert "0% (0% to 0%) of the scores" in page and "interval is under 50%" in page
     assert "<b>Do this next.</b> Make up your mind." in page
 
 

@@ -39,10 +39,12 @@ class Sample:
         readout, self.records = subject.readout, subject.readout.answers
         self.rows, self.columns = self.records["row"], self.records["column"]
         self.is_graded = np.isin(readout.concept_names, readout.graded)[self.columns]
-        _, firsts, self.draws = np.unique(self.records["draw"], True, True)
-        self.homes = self.rows[firsts]  # the example that carries each draw's influence
+        self.draws = np.unique(self.records["draw"], return_inverse=True)[1]
         self.is_asked = np.bincount(self.draws, ~self.records["is_open"]) > 0
         self.is_guessed = np.bincount(self.draws, ~np.isnan(self.records["model_answer"])) > 0
+        # An estimate's influences go by example. Each draw's is lodged in a group of its own.
+        firsts = np.unique(subject.units, return_index=True)[1]
+        self.homes = firsts[np.argsort(np.argsort(~self.is_asked, kind="stable")) % len(firsts)]
         self.n_answers = int((~np.isnan(self.records["answer"])).sum())
 
         places = pd.DataFrame({"draw": self.draws, "place": np.arange(len(self.draws))})

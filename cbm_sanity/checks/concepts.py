@@ -15,7 +15,7 @@ from scipy import stats
 
 from .ranking import Question, RankedPairs, questions, ranked_scores
 from .result import Result
-from .subject import MIN_EXAMPLES, PART, Measurement, Subject, annotated_rows
+from .subject import PART, Measurement, Subject, annotated_rows
 from ..common.arrays import Array
 from cbm_sanity.common.display import (
     BLUE,
@@ -28,7 +28,7 @@ from cbm_sanity.common.display import (
     progress,
 )
 from ..common.errors import check_number
-from ..common.estimates import Estimate, average
+from ..common.estimates import MIN_EXAMPLES, Estimate, average
 from ..common.stats import balanced_accuracy, ratio, sample_std
 from ..readout import Readout
 from ..readout.scales import matching_cuts
@@ -115,7 +115,7 @@ def _halved(readout: Readout) -> Array:
 def _by_column(
     measure: Callable[[Array, Array], tuple[float, float]], scores: Array, concepts: Array
 ) -> Array:
-    "A measure's two figures (2 × K) for each column of N × K scores."
+    "A measure's two numbers (2 × K) for each column of N × K scores."
     columns = zip(scores.T.copy(), concepts.T.copy(), strict=True)  # copied to be contiguous
     return np.array([measure(*column) for column in columns]).T
 

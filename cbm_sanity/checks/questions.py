@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from scipy import sparse
@@ -152,10 +152,11 @@ class Pairs:
 def draw_questions(subject: Subject, n: int, chances: Array, rng: np.random.Generator) -> Array:
     "The records of `n` questions without answers, draw by draw, for these chances of the concepts."
     records: list[tuple[float, ...]] = []
+    pairs_of = lru_cache(64)(partial(Pairs, subject.once(claims)))
     with progress(total=n, desc="Drawing questions") as bar:
         while len(records) < n:
             draw, column = int(rng.integers(2**48)), int(rng.choice(len(chances), p=chances))
-            pairs = Pairs(subject.once(claims), column)
+            pairs = pairs_of(column)
             for pair in (0, 1):
                 rows, chance = pairs.draw(rng)
                 for row in rows:

@@ -17,10 +17,11 @@ from numpy.lib.recfunctions import repack_fields
 
 from .answers import MIN_ANSWERS
 from .questions import concept_chances, draw_questions
-from .subject import MIN_EXAMPLES, Subject
+from .subject import Subject
 from ..common.arrays import Array
 from ..common.display import spreadsheet_text
 from ..common.errors import check_choice, check_count, listing
+from ..common.estimates import MIN_EXAMPLES
 from ..common.files import PathLike, atomic, digest, user_path
 from ..readout import Readout
 from ..readout.answers import ANSWER, CHANCES
@@ -199,7 +200,7 @@ def _places(table: pd.DataFrame, readout: Readout) -> pd.DataFrame:
     problem = "is from a sheet of another format than the first row. Read them from two files."
     _refuse_any(table, "id", parts[3].isna() != parts[3].isna().iloc[0], problem)
     places = pd.DataFrame({"row": parts[1], "column": parts[2]}).astype(int)
-    _refuse_any(table, "id", (places >= readout.probs.shape[1:]).any(axis=1), _UNKNOWN)
+    _refuse_any(table, "id", (places >= np.array(readout.probs.shape[1:])).any(axis=1), _UNKNOWN)
     return places.assign(code=parts[3])
 
 

@@ -20,8 +20,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..common.files import PathLike, check_version, to_json, user_path
-from ..tables.text import read_text
+from ..common.files import PathLike, check_version, from_json, to_json, user_path
+from ..tables.formats import read_text
 
 # %% auto #0
 __all__ = ['RECORD_TYPE', 'RECORD_VERSION', 'current_commit', 'store_record', 'find_record', 'load_records', 'records_table',
@@ -67,7 +67,7 @@ def store_record(summary: str, **content: Any) -> None:
 def find_record(path: Path) -> dict[str, Any] | None:
     "A notebook's record, or None if it has none."
     try:
-        notebook = json.loads(read_text(path))
+        notebook = from_json(read_text(path))
         outputs = [out for cell in notebook["cells"] for out in cell.get("outputs", [])]
         has_failed = notebook.get("metadata", {}).get("papermill", {}).get("exception")
         before_errors = list(takewhile(lambda out: out.get("output_type") != "error", outputs))
@@ -137,10 +137,10 @@ def read_records(paths: PathLike | Iterable[PathLike]) -> pd.DataFrame:
     Returns
     -------
     DataFrame
-        The `notebook`, a column for each parameter and each figure, and how the run was made:
+        The `notebook`, a column for each parameter and each metric, and how the run was made:
         `parameters` (all in one dict), `settings`, `data_request`, `data_digest`, `models`,
         `notes`, `hardware`, `started`, `duration`, `versions`, `commit` and `path`. An undefined
-        figure is NaN.
+        metric is NaN.
 
     Examples
     --------
