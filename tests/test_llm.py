@@ -316,3 +316,84 @@ def test_a_key_is_no_option():
     with pytest.raises(ValueError, match="Unknown LLM option 'api_key'") as caught:
         LLM(PICTURES, api_key=KEY)
     assert KEY not in str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def tiny_vlm(tmp_path_factory):
+    "The folder of a vision-language model with random weights."
+    transformers, tokenizers = (
+        pytest.importorskip("transformers"),
+        pytest.importorskip("tokenizers"),
+    )
+    special = [
+        "[UNK]",
+        "<image>",
+        "<fake_token_around_image>",
+        "<global-img>",
+        "<end_of_utterance>",
+    ]
+    words = [*special, "yes", "no", "Yes", "No", "lid", "spout", "handle", "red", "pot"]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]")
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[UNK]")
+    tokenizer.add_special_tokens({"additional_special_tokens": special[1:]})
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+    template = (
+        "{% for part in messages[0].content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %} pot"
+    )
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2, "initializer_range": 0.5}
+    config = transformers.Idefics3Config(
+        vision_config=small | {"image_size": 32, "patch_size": 8},
+        text_config=small | {"model_type": "llama", "vocab_size": 32, "pad_token_id": 0},
+        image_token_id=1,
+        pad_token_id=0,
+    )
+    folder = tmp_path_factory.mktemp("vlm")
+    transformers.set_seed(0)
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessor(**sizes), tokenizer, 4, template
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["pictures", "texts"])
+def test_a_local_model_encodes_each_input_once_and_caches(tiny_vlm, kind):
+    names = ["lid", "spout <image>", "handle"]
+    readout = Readout(np.full((2, 3), 0.5), labels=[0, 1], concept_names=names)
+    pictures = np.random.default_rng(0).integers(256, size=(2, 20, 20, 3), dtype=np.uint8)
+    inputs = pictures if kind == "pictures" else ["a red pot", "a lid <image>"]
+    llm = LLM(inputs, provider="local", model=tiny_vlm, device="cpu")
+    encoded = []
+    llm._local._parts[1].model.vision_model.register_forward_hook(lambda *_: encoded.append(1))
+    mask = np.array([[True, True, True], [False, True, True]])
+    found = llm.probabilities(readout, mask)
+    assert len(encoded) == (2 if kind == "pictures" else 0)
+    assert (np.isnan(found) == ~mask).all() and len(set(found[mask])) == 5
+    alone = [
+        next(llm._local.probabilities(llm_module._content(inputs[0]), [name])) for name in names
+    ]
+    np.testing.assert_allclose(found[0], alone, atol=1e-5)
+    again = LLM(inputs, provider="local", model=tiny_vlm)
+    np.testing.assert_equal(again(readout, mask), found.round())
+    assert again.counts["cached"] == 5 and "_parts" not in vars(again._local)
+
+
+def test_many_concepts_are_asked_one_by_one(monkeypatch):
+    prompts = []
+
+    def ask(self, prompt, pictures):
+        prompts.append(prompt)
+        (name,) = json.loads(re.search(r"Concepts: (.*)", prompt)[1])
+        return providers.Reply(json.dumps([{name: 1}] * len(pictures)))
+
+    monkeypatch.setattr(providers.Provider, "ask", ask)
+    monkeypatch.setenv("GEMINI_API_KEY", KEY)
+    readout, mask = Readout(np.full((5, 300), 0.5), labels=[0] * 5), np.zeros((5, 300), bool)
+    mask[[0, 1, 4], [7, 7, 250]] = True
+    np.testing.assert_equal(LLM(PICTURES)(readout, mask), np.where(mask, 1, np.nan))
+    assert len(prompts) == 2

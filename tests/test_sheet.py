@@ -77,12 +77,11 @@ def test_many_answers_give_what_all_annotations_do():
     assert measure_seen(subject).models[0].value == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("share", [0.9, 1])
-def test_a_lookup_is_found_though_it_ranks_like_a_detector(truth, share):
-    lookup = simulate(n=600, models=1, fault="lookup")
-    mixed = replace(truth, probs=(1 - share) * truth.probs + share * lookup.probs)
-    _, found = checks(sampled(mixed))
-    assert found.status in ("warn", "fail") and found.effect.high < 0.3 + 2 * (1 - share)
+def test_a_lookup_fails_with_a_weak_classifier_or_a_trace_of_a_detector(truth):
+    assert statuses(sampled(simulate(n=600, models=1, fault="lookup")))[1] == "fail"
+    means = pd.DataFrame(truth.concepts).groupby(truth.labels).transform("mean").to_numpy()
+    ranks_perfectly = replace(truth, probs=0.02 * truth.concepts + 0.98 * means)
+    assert statuses(sampled(ranks_perfectly, 800))[1] == "fail"
 
 
 def test_wrong_answers_about_class_level_concepts_convict_nobody():
@@ -93,11 +92,13 @@ def test_wrong_answers_about_class_level_concepts_convict_nobody():
     assert statuses(sampled(noisy)) == ["pass", "untestable"]
 
 
-def test_synonyms_do_not_explain_each_other_away(truth):
-    doubled = {name: np.tile(getattr(truth, name), 2) for name in ("probs", "concepts")}
-    head = LinearHead(np.tile(truth.heads[0].weight, 2) / 2, truth.heads[0].bias)
-    readout = replace(truth, heads=head, concept_names=None, **doubled)
-    assert statuses(sampled(readout)) == ["pass", "pass"]
+def test_synonyms_do_not_explain_each_other_away():
+    rng, labels = np.random.default_rng(0), np.arange(1000) % 20
+    concepts = rng.random((1000, 6)) < rng.uniform(0.1, 0.9, (20, 6))[labels]
+    scores = np.tile(rng.normal(concepts, 0.4), 5) + rng.normal(0, 0.3, (1000, 30))
+    head = LinearHead(rng.normal(size=(20, 30)), np.zeros(20))
+    readout = Readout(scores, head, concepts=np.tile(concepts, 5), labels=labels, scale="score")
+    assert statuses(sampled(readout, 1200)) == ["pass", "pass"]
 
 
 def test_random_scores_fail_among_4700_concepts():

@@ -22,8 +22,8 @@ from ..common.estimates import Estimate
 from ..common.stats import ratio, stratum_sums
 
 # %% auto #0
-__all__ = ['Terms', 'Formula', 'MIN_ANSWERS', 'NEAR_COPY', 'SURE', 'LEAST_TESTED', 'Sample', 'widening', 'Tally',
-           'measure_confirmed', 'Beliefs', 'seen_from', 'measure_seen']
+__all__ = ['Terms', 'Formula', 'MIN_ANSWERS', 'ALIKE', 'SURE', 'LEAST_TESTED', 'Sample', 'widening', 'Tally', 'measure_confirmed',
+           'Beliefs', 'seen_from', 'measure_seen']
 
 # %% ../../nbs/checks/answers.ipynb #c5397f4c
 Terms = Mapping[str, Array]  # each sum's term, for each question
@@ -182,14 +182,15 @@ def _confirmed(model: Claims) -> tuple[Tally, Formula | None, dict[str, float]]:
     c, o = (float(np.clip(tally.of_both(share(kind)).value, 0, 1)) for kind in ("cited", "low"))
     reach = sample.reach(subject.reliance[model.model].shares * (model.cited.sum(axis=0) > 0))
     numbers = {"cited": c, "elsewhere": o, "untested": 1 - reach}
-    return tally, lambda sums: (share("cited")(sums) + 1 - share("low")(sums)) / 2, numbers
+    kept = sample.n_answers / (sample.n_answers + 4)
+    return tally, lambda sums: (1 + kept * (share("cited")(sums) - share("low")(sums))) / 2, numbers
 
 
 def measure_confirmed(subject: Subject) -> Measurement:
     return _measurement(subject, _confirmed, "nothing cited")
 
 # %% ../../nbs/checks/answers.ipynb #f128b450
-NEAR_COPY = 0.9
+ALIKE = 0.5
 
 
 class Beliefs:
@@ -212,7 +213,7 @@ class Beliefs:
         readout, classes = self.model.subject.readout, self.model.classes
         scores, name = self.scores[:, column], readout.concept_names[column]
         group = next((group for group in readout.exclusive if name in group), [name])
-        is_own = np.abs(scores @ self.scores) > NEAR_COPY * len(scores)
+        is_own = np.abs(scores @ self.scores) > ALIKE * len(scores)
         is_own[[readout.concept_names.index(member) for member in group]] = True
         beliefs = centred(self.beliefs - self.scores[:, is_own] @ self.directions[is_own], classes)
         weighted = beliefs.T * self.model.variation[classes, column]
