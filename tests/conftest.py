@@ -1,13 +1,17 @@
+import io
 import os
 import subprocess
 import sys
 import threading
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from cbm_sanity.cli.main import main
 from cbm_sanity.data import shapes
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +73,25 @@ def command(program, *args, **options):
     return subprocess.run(
         [BIN / program, *map(str, args)], capture_output=True, text=True, **options
     )
+
+
+def cli(*args):
+    "As `command` runs `cbm-sanity`, but in this process, which saves seconds of imports."
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(record=True) as caught,
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as end,
+    ):
+        patch.setattr(sys, "argv", ["cbm-sanity", *map(str, args)])
+        patch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        main()
+    shown = "".join(
+        f"{each.message}\n" for each in caught if issubclass(each.category, UserWarning)
+    )
+    return subprocess.CompletedProcess(args, end.value.code, out.getvalue(), shown + err.getvalue())
 
 
 def papermill(notebook, out, **parameters):

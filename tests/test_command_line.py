@@ -1,11 +1,12 @@
 import json
 import os
+from contextlib import chdir
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import command
+from conftest import cli, command
 
 from cbm_sanity.checks.simulate import simulate
 from cbm_sanity.readout.from_tables import read_predictions
@@ -52,7 +53,8 @@ def test_the_command_on_tables(tables, tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "a.json").read_text())["checks"]["swap"]["status"] == "pass"
     for extra in (["--label-column", "nope"], ["--json", "truth.csv"], ["--report", "no/a.html"]):
-        done = command("cbm-sanity", *words, *extra, cwd=tmp_path)
+        with chdir(tmp_path):
+            done = cli(*words, *extra)
         assert done.returncode == 2 and done.stderr.startswith("Error:")
 
 

@@ -46,6 +46,7 @@ def nothing_real(monkeypatch, tmp_path):
         if re.match("OPENAI|ANTHROPIC|GEMINI|GOOGLE|CLAUDE|CODEX|.*_PROXY", name.upper()):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(providers, "time", SimpleNamespace(time=time.time, sleep=lambda _: None))
 
 
 def pictures_in(provider, body):

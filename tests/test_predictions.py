@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from cbm_sanity import Readout
 from cbm_sanity.checks.verdict.rules import RULES
 from cbm_sanity.cli import main as cli
+from cbm_sanity.cli.audit import read_inputs
 from cbm_sanity.data import table
 from cbm_sanity.readout.from_tables import read_predictions
 
@@ -536,3 +537,15 @@ def test_labels_in_a_file_of_their_own_must_be_borne_out(read, tmp_path):
         read(truth=TRUTH[NAMES], labels=tmp_path / "y.npy")
     np.save(tmp_path / "y.npy", Y)
     assert is_right(read(truth=TRUTH[NAMES], labels=tmp_path / "y.npy"))
+
+
+def test_a_reports_pictures_are_found_by_their_ids(read, tmp_path):
+    readout = read(PRED.assign(id=IDS), TRUTH.assign(id=IDS))
+    paths = [tmp_path / f"class{label}" / f"{name}.png" for name, label in zip(IDS, Y, strict=True)]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert list(read_inputs(tmp_path, readout).paths) == paths
+    (tmp_path / "class0" / f"{IDS[0]}.jpg").touch()
+    with pytest.raises(ValueError, match="no picture, or several, for the ids img0"):
+        read_inputs(tmp_path, readout)

@@ -16,7 +16,7 @@ import pandas as pd
 import psutil
 import pytest
 import typer
-from conftest import BIN, command
+from conftest import BIN, cli, command
 from distributed import LocalCluster
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
@@ -81,7 +81,7 @@ def test_a_failed_point_is_kept_and_only_it_runs_again(tmp_path):
         and "FAILED toy__x=2.failed.ipynb: AssertionError: told" in first.stdout
     )
     assert "told to fail" in (tmp_path / "records/toy__x=2.failed.ipynb").read_text()
-    dry = command("cbm-sanity", *SWEEP, "--dry-run").stdout
+    dry = cli(*SWEEP, "--dry-run").stdout
     assert "failed  toy__x=2.ipynb" in dry and "done    toy__x=3.ipynb" in dry
     (tmp_path / "fail2").unlink()
     half = tmp_path / "records/toy__x=3.ipynb"
@@ -91,28 +91,25 @@ def test_a_failed_point_is_kept_and_only_it_runs_again(tmp_path):
     assert len(half.read_text()) == 300
     half.unlink()
     for _ in range(2):
-        assert command("cbm-sanity", *SWEEP).returncode == 0
+        assert cli(*SWEEP).returncode == 0
     assert sorted(x for x, _ in starts()) == [1, 2, 2, 3, 3]
     assert sorted(os.listdir("records")) == [f"toy__x={x}.ipynb" for x in (1, 2, 3)]
-    assert (
-        command("cbm-sanity", "collect", "records", "--format", "csv").stdout
-        == "x,square\n1,1\n2,4\n3,9\n"
-    )
+    assert cli("collect", "records", "--format", "csv").stdout == "x,square\n1,1\n2,4\n3,9\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--slim"]])
 def test_a_finished_point_is_kept_and_named_when_its_inputs_change(tmp_path, flags):
     table, notebook = tmp_path / "mine.csv", tmp_path / "toy.ipynb"
     table.write_text("a,b\n")
-    sweep = ["cbm-sanity", "sweep", "toy.ipynb", "--set", "data_dir=mine.csv", *flags]
-    assert command(*sweep).returncode == 0 and not command(*sweep).stderr
+    sweep = ["sweep", "toy.ipynb", "--set", "data_dir=mine.csv", *flags]
+    assert cli(*sweep).returncode == 0 and not cli(*sweep).stderr
     table.write_text("a,c\n")
     os.utime(table, (0, 0))  # as a file from a backup is
-    done = command(*sweep)
+    done = cli(*sweep)
     assert done.returncode == 2 and "data_dir has changed" in done.stderr
     table.write_text("a,b\n")
     notebook.write_text(notebook.read_text().replace("x = 0", "x = 5"))
-    done = command(*sweep)
+    done = cli(*sweep)
     assert done.returncode == 0 and "code has changed" in done.stderr and len(starts()) == 1
 
 
@@ -275,7 +272,7 @@ def test_a_dask_worker_dies_midway(tmp_path):
 def test_job_scripts(kind, option, lines):
     settings = ["queue=long", "cores=4", "interface=lo", option]
     flags = [word for setting in settings for word in ("--cluster-option", setting)]
-    done = command("cbm-sanity", *SWEEP, "--cluster", kind, *flags, "--dry-run")
+    done = cli(*SWEEP, "--cluster", kind, *flags, "--dry-run")
     assert done.returncode == 0 and all(line in done.stdout for line in [*lines, "--nthreads 1"]), (
         done
     )
@@ -482,7 +479,7 @@ def test_local_workers_take_a_card_each(monkeypatch):
     ],
 )
 def test_a_bad_grid_runs_nothing(flags, message):
-    done = command("cbm-sanity", "sweep", *flags)
+    done = cli("sweep", *flags)
     assert done.returncode == 2 and message in done.stderr and not os.path.exists("records")
 
 
@@ -495,16 +492,12 @@ def test_points_train_their_shared_models_once(cache):
         "--set",
         "epochs=2",
     ]
-    done = command(
-        "cbm-sanity", "sweep", "05_swap", "--grid", "regime=reliability,multihead", *small, "--slim"
-    )
+    done = cli("sweep", "05_swap", "--grid", "regime=reliability,multihead", *small, "--slim")
     assert done.returncode == 0, done
     assert len(list(cache.glob("models/*.safetensors"))) == 4
     for path in read_records("records")["path"]:
         nbformat.validate(notebook := nbformat.read(path, 4))
         assert "image/png" not in json.dumps(notebook) and "input_path" not in json.dumps(notebook)
-    assert command("cbm-sanity", "collect", "records", "--out", "table.csv").returncode == 0
+    assert cli("collect", "records", "--out", "table.csv").returncode == 0
     assert pd.read_csv("table.csv")["regime"].tolist() == ["multihead", "reliability"]
-    assert (
-        r"oracle\_head" in command("cbm-sanity", "collect", "records", "--format", "latex").stdout
-    )
+    assert r"oracle\_head" in cli("collect", "records", "--format", "latex").stdout

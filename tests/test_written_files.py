@@ -12,7 +12,7 @@ from itertools import count
 import matplotlib.font_manager  # noqa: F401, so that its cache is not made in a test's home
 import pandas as pd
 import pytest
-from conftest import FIXTURES, command
+from conftest import FIXTURES, cli
 
 from cbm_sanity import Readout, audit, compare
 from cbm_sanity.cli.collect import render
@@ -120,7 +120,7 @@ def test_an_appendix_without_a_list_of_its_files_is_left_as_it_is(comparison, tm
     comparison.to_appendix(tmp_path)
     (tmp_path / files.WRITTEN).unlink()
     before = contents(tmp_path)
-    done = command("cbm-sanity", "compare", "a.npz", "b.npz", "--out", tmp_path)
+    done = cli("compare", "a.npz", "b.npz", "--out", tmp_path)
     assert done.returncode == 2 and "Choose another folder" in done.stderr
     assert contents(tmp_path) == before
 
@@ -212,7 +212,8 @@ def test_a_commands_paths_are_expanded(tmp_path, monkeypatch):
     READOUT.save("~/a.npz")
     Readout.load("~/a.npz").save("~/b.npz")
     words = ["compare", "~/a.npz", "~/b.npz", "--out=~/appendix", "--figures", "accuracy"]
-    assert command("cbm-sanity", *words, cwd=tmp_path).returncode == 0
+    monkeypatch.chdir(tmp_path)
+    assert cli(*words).returncode == 0
     assert (tmp_path / "appendix/table.tex").is_file() and not (tmp_path / "~").exists()
 
 

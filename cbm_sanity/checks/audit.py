@@ -338,18 +338,7 @@ class AuditResult(Result):
         return "\n\n".join(paragraphs)
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the checks' statuses at a glance.
-
-        Parameters
-        ----------
-        ax
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the checks' statuses at a glance."
         return plot_statuses(self.table.set_index("check")[["status"]], ax)
 
     def to_dict(self) -> dict[str, Any]:

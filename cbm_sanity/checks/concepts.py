@@ -283,18 +283,7 @@ class ConceptResult(Result):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the balanced accuracy of the 20 worst concepts, with a mark per model.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the balanced accuracy of the 20 worst concepts, with a mark per model."
         worst = self.ranking.dropna(subset="balanced_accuracy")["concept"].head(20).tolist()
         ax = axes(ax, (6.5, 1.3 + 0.22 * len(worst)))
         shown = self._table[self._table["concept"].isin(worst)]

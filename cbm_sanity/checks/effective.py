@@ -202,18 +202,7 @@ class EffectiveConcepts(Result):
         return f"{lead} The heads' own NEC is {self.own_nec:.1f}, for {self.own_accuracy:.1%}."
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw both curves with their intervals, and the readout's own heads.
-
-        Parameters
-        ----------
-        ax
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw both curves with their intervals, and the readout's own heads."
         ax, table = axes(ax), self._table
         rival = f"random directions of the {self.directions}"
         for name, label, color in [("concepts", "concepts", BLUE), ("random", rival, GREY)]:

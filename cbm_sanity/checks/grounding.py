@@ -383,18 +383,7 @@ class GroundingResult(Result):
         return " ".join(lines).format(**self.figures)
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the 15 concepts that are seen least, with their intervals.
-
-        Parameters
-        ----------
-        ax
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the 15 concepts that are seen least, with their intervals."
         rows = self.table.dropna(subset="seen").nsmallest(15, "seen").iloc[:, :4]
         rows.columns = ["name", "value", "low", "high"]
         ax = plot_intervals(rows, "seen (0 for a lookup)", ax)

@@ -238,18 +238,7 @@ class HeadResult(Result):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw histograms of both nulls over all heads, and a line at each head's own accuracy.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw histograms of both nulls over all heads, and a line at each head's own accuracy."
         ax, bins = axes(ax), np.linspace(0, 1, 61).tolist()
         permuted, shuffled = self.permuted.ravel(), self.shuffled.ravel()
         ax.hist(permuted, bins, color=BLUE, alpha=0.7, label="concepts permuted")

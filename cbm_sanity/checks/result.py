@@ -34,6 +34,12 @@ class Result(ABC):
     'Unreliable in at least one model: 0 of the 1 concepts that can be tested.'
     """
 
+    def __init_subclass__(cls) -> None:
+        "A result's `plot` says in a line what it draws, and shares the rest of its docstring."
+        plot = vars(cls).get("plot")
+        if plot and plot.__doc__ and "\n" not in plot.__doc__:
+            plot.__doc__ += "\n" + str(Result.plot.__doc__).partition("\n")[2]
+
     def __post_init__(self) -> None:
         for value in vars(self).values():
             if isinstance(value, np.ndarray):

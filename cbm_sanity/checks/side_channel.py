@@ -233,18 +233,7 @@ class SourcesResult(Result):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw a bar for each source, with its interval.
-
-        Parameters
-        ----------
-        ax
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw a bar for each source, with its interval."
         ax, table = axes(ax, (6, 1.9)), self.table.set_index("source") * 100
         margins = table["high"] - table["value"]
         bars = ax.barh(range(3), table["value"], 0.6, xerr=margins, color=[BLUE, RED, ORANGE])

@@ -258,18 +258,7 @@ class SwapResult(Result):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the paper's Figure 2: the matrix in percent, with the matched pairs boxed.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the paper's Figure 2: the matrix in percent, with the matched pairs boxed."
         return heat_map(self.accuracy, self.model_names, axes(ax, (4.6, 3.7)), self.measure)
 
 # %% ../../nbs/05_swap.ipynb #ff312776

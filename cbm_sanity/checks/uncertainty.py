@@ -276,18 +276,7 @@ class UncertaintyResult(Result):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each example's symbol and label epistemic uncertainty, with the errors marked.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw each example's symbol and label epistemic uncertainty, with the errors marked."
         ax, symbol = axes(ax), self.symbol_epistemic.mean(axis=1)
         for rows, mark, color, name in [
             (self.correct, ".", BLUE, "right"),

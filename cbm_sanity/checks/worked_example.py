@@ -212,18 +212,7 @@ class WorkedExample(Result):
         return f"{_disagreement(self)} {_outcome(self)}"
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the paper's Figure 3: the input, six concepts, and each detector's class.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the paper's Figure 3: the input, six concepts, and each detector's class."
         ax = axes(ax, (9, 3.8))
         ax.axis("off")
         _draw_input(self, ax.inset_axes((0, 0.15, 0.22, 0.75)))

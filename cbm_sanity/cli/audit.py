@@ -12,7 +12,6 @@ import inspect
 import json
 import warnings
 import zipfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,13 +31,13 @@ from ..common.arrays import Array
 from ..common.errors import as_list, check_number, listing
 from ..common.files import check_output, write_text
 from ..data.pictures import ImageFiles
+from ..data.table import PictureFolder
 from ..readout import Readout
 from ..readout.from_tables import PredictionOptions, read_tables
 from ..readout.tasks import TASKS
 from ..tables import DEFAULTS, TableOptions, TableWarning, formats
 from ..tables.cells import Column, find_column
 from ..tables.pairing import RowMatch, id_candidates, id_like, is_borne_out, originals_of
-from ..tables.roles import IMAGE_SUFFIXES
 from ..tables.sheets import holds_scores_and_truth, read_sheet
 
 # %% ../../nbs/cli/audit.ipynb #02207628
@@ -208,20 +207,14 @@ def _read_reference(paths: list[Path], truth: Path | None, flags: Mapping[str, A
 
 # %% ../../nbs/cli/audit.ipynb #5a5dd19d
 def _pictures(folder: Path, ids: Sequence[str]) -> ImageFiles:
-    files: dict[str, set[Path]] = defaultdict(set)
-    for file in folder.rglob("*"):
-        if file.suffix.lower() in IMAGE_SUFFIXES:
-            for form in (file.relative_to(folder), Path(file.name)):
-                files[form.as_posix()].add(file)
-                files[form.with_suffix("").as_posix()].add(file)
-    found = [files[name.replace("\\", "/")] for name in ids]
+    found = list(map(PictureFolder(folder, folder.absolute()).matches, ids))
     unclear = [name for name, fits in zip(ids, found, strict=True) if len(fits) != 1]
     if unclear:
         raise ValueError(
             f"{folder} has no picture, or several, for the ids {listing(unclear, limit=3)}. "
             "Name the folder that the ids' paths start from."
         )
-    return ImageFiles(next(iter(fits)) for fits in found)
+    return ImageFiles(fits[0] for fits in found)
 
 # %% ../../nbs/cli/audit.ipynb #494ed279
 def _texts(

@@ -78,48 +78,30 @@ _LISTS = {
 
 # %% ../../nbs/data/descriptions.ipynb #9515f76d
 Entry: TypeAlias = tuple[str, object]  # where it stands, for errors, and what stands there
-_COMMENTS = ("#", "//", "```")
 _JSON_START = re.compile(r'[{[]|"[^"]*",?$')  # an object, an array, or a line in quotes
 
 
-def _is_plain(path: Path, lines: list[str]) -> bool:
-    "Whether a file holds bare phrases, and neither JSON nor a table."
-    is_json = bool(lines) and _JSON_START.match(lines[0]) is not None
-    return not is_json and path.suffix.lower() not in (".json", ".jsonl", ".csv", ".tsv")
-
-
-def _file_entries(path: PathLike) -> Iterable[Entry]:
-    text = read_text(user_path(path))
-    lines = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip("\ufeff \t")
-        if line and not line.startswith(_COMMENTS):
-            lines[number] = line
-    if _is_plain(user_path(path), list(lines.values())):
-        return [(f"{path}, line {number}", line) for number, line in lines.items()]
-    return _json_entries(path, text)
-
-# %% ../../nbs/data/descriptions.ipynb #326399f1
-def _parsed(path: PathLike, text: str, first_line: int) -> Any:
+def _parsed(path: Path, text: str, first_line: int) -> Any:
     try:
-        return from_json(text)
+        return from_json(text.strip().removesuffix(","))
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}"
         raise ValueError(f'{where}, is not JSON ({error.msg}). Write {{"text": "…"}}.') from None
 
 
-def _trimmed(text: str) -> str:
-    return text.strip().lstrip("\ufeff").removesuffix(",")
-
-
-def _json_entries(path: PathLike, text: str) -> Iterator[Entry]:
+def _file_entries(path: Path) -> Iterator[Entry]:
+    "A JSON array's entries, or else a file's lines, as JSON unless they are bare phrases."
+    text = read_text(path)
     if text.lstrip().startswith("["):
-        for place, entry in enumerate(_parsed(path, _trimmed(text), 1), 1):
+        for place, entry in enumerate(_parsed(path, text, 1), 1):
             yield f"{path}, entry {place}", entry
         return
-    for number, line in enumerate(map(_trimmed, text.split("\n")), 1):
-        if line and not line.startswith(_COMMENTS):
-            yield f"{path}, line {number}", _parsed(path, line, number)
+    stripped = enumerate((line.strip("\ufeff \t") for line in text.split("\n")), 1)
+    lines = [(n, line) for n, line in stripped if line and not line.startswith(("#", "//", "```"))]
+    is_named_so = path.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv")
+    for number, line in lines:
+        is_json = is_named_so or _JSON_START.match(lines[0][1])
+        yield f"{path}, line {number}", _parsed(path, line, number) if is_json else line
 
 # %% ../../nbs/data/descriptions.ipynb #8af4e697
 def _description(where: str, entry: object, data: ConceptDataset) -> Description:
@@ -146,7 +128,7 @@ def read_descriptions(
             raise ValueError(f"The {source} list is about robots. Give descriptions of your own.")
         return [Description(text) for text in _LISTS[source]]
     if isinstance(source, str) or not isinstance(source, Iterable):
-        entries = _file_entries(source)
+        entries = _file_entries(user_path(source))
     else:
         entries = ((f"Description {place}", entry) for place, entry in enumerate(source, 1))
     found = [_description(where, entry, data) for where, entry in entries]

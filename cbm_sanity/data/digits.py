@@ -36,12 +36,8 @@ def digit_sums(
 
     Parameters
     ----------
-    n_train
-        The number of training pictures, up to 300,000.
-    n_val
-        The same for validation.
-    n_test
-        The same for testing.
+    n_train, n_val, n_test
+        The number of pictures in that split, up to 300,000.
     seed
         Splits the glyphs, and pairs them.
 

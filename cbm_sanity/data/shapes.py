@@ -109,12 +109,8 @@ def shapes(
     task
         Which factors make the classes: `"shape_color"`, `"shape_position"`, `"color_size"` or
         `"mixed"` (all four). The tasks share their pictures and concepts.
-    n_train
-        The number of training pictures.
-    n_val
-        The number of validation pictures.
-    n_test
-        The number of test pictures.
+    n_train, n_val, n_test
+        The number of pictures in that split.
     size
         A picture's side in pixels, from 16 to 512. All pictures together may take up to 2 GB.
     seed

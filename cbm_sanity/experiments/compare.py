@@ -120,17 +120,9 @@ def compare_records(
         None compares every pair.
     modules
         The networks of your own that a record may import, each as `"package.module:function"`.
-
-    Other Parameters
-    ----------------
-    figures : str or sequence of str, default None
-        Which figures to compare, as in `compare`. None takes all that apply.
-    data : str, default None
-        The data set's name in the report. None takes the records' own.
-    annotation_error : float, default None
-        The share of annotations known to be wrong, as in `audit`. None states none.
-    seed : int, default 0
-        For the tests' random draws.
+    **options
+        `figures`, `data`, `annotation_error` and `seed`, as `compare` takes them. Without `data`,
+        the report has the records' own name for it.
 
     Returns
     -------

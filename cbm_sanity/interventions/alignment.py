@@ -180,18 +180,7 @@ class AlignmentResult(Result):
         return f"Alignment takes accuracy from {before:.1%} to {after:.1%}."
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the last class's 15 largest weights, before and after.
-
-        Parameters
-        ----------
-        ax
-            The axes to draw on. None makes new ones.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the last class's 15 largest weights, before and after."
         label = self.original.class_names[-1]
         table = self.weights[self.weights["class"] == label]
         sizes = table[["before", "after"]].abs().max(axis=1)

@@ -296,18 +296,7 @@ class InterventionResult(Result):
         return " ".join([*parts, *self.notes])
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the 15 concepts that were asked about most, and how often each was changed.
-
-        Parameters
-        ----------
-        ax
-            The axes to draw on. None makes new ones.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the 15 concepts that were asked about most, and how often each was changed."
         table = self.table.nlargest(15, "asked")
         ax, places = axes(ax, (6, 1.3 + 0.25 * len(table))), np.arange(len(table))
         ax.barh(places - 0.2, table["asked"], 0.4, color=BLUE, label="asked")
@@ -473,23 +462,8 @@ def intervention_curve(
         The models, with heads, and the examples.
     budgets
         The values of k, as a list or as text such as `"1,3,max"`. 0 is always added.
-
-    Other Parameters
-    ----------------
-    strategy : Strategy or str, default "up_to_k"
-        What chooses the questions; see `intervene`.
-    answerer : callable, default oracle
-        Who answers them.
-    concept_budget : int or float, default None
-        The most questions in all, as a count or a share. None sets no limit.
-    instance_budget : int or float, default None
-        The most examples to ask about, likewise.
-    score_threshold : float, default None
-        The score that an example must reach. None takes the strategy's own.
-    validation : Readout, default None
-        The same models on other examples, which the strategy may learn from.
-    seed : int, default 0
-        For the strategy's random choices.
+    **options
+        Any arguments of `intervene` but `k` and `model`, such as `strategy` and `answerer`.
 
     Returns
     -------

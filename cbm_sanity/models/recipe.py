@@ -75,49 +75,18 @@ def set_options(options: Architecture | Recipe) -> dict[str, Any]:
 class Recipe:
     """How an ensemble was trained: the options of `train`, with the defaults filled in.
 
-    An option is None if it is off, or does not apply to the regime. `train` gives each one's
-    default and range.
+    An option is None if it is off, or does not apply to the regime.
 
     Attributes
     ----------
     regime
         The loss and its schedule. A `dnn` has none.
-    lam
-        λ, the weight of the concept loss beside the label loss.
-    epochs
-        Passes over the training rows, in each stage.
-    batch_size
-        Examples in a step.
-    lr
-        The detector's learning rate.
-    head_lr
-        The learning rate of all that follows the detector.
-    augment
-        Whether training pictures were cropped and flipped at random.
-    patience
-        Epochs without a better validation score, after which a stage ends.
-    cooldown
-        The last share of each stage's epochs, over which the learning rates fall.
-    n_heads
-        R, the number of heads on one detector.
-    concept_dropout
-        The chance that a head does not get a detected concept in training.
-    eta
-        η, the weight of the penalty for leaning on unreliable concepts.
-    beta
-        β, the weight of the seeds' disagreement in a concept's unreliability.
-    reliability_epochs
-        Epochs under that penalty.
-    head_feedback
-        The share of the detected concepts' gradient that reaches an `anchored` head.
-    intervention_rate
-        The chance that `anchored` training replaces a detected concept by the true one.
-    sampling
-        Whether `anchored` training draws 0 or 1 for each concept.
-    grounding
-        How hard the detector is kept from reading a concept off the class or another concept.
-    together
-        Whether several seeds trained in each step.
+    lam, epochs, batch_size, lr, head_lr, cooldown, patience, augment, together, grounding
+        As in `train`.
+    n_heads, concept_dropout, eta, beta, reliability_epochs
+        As in `train`, for the regimes that have it.
+    head_feedback, intervention_rate, sampling
+        As in `train`, for the regime `anchored`.
 
     Examples
     --------

@@ -90,7 +90,8 @@ def docstring(thing: Any) -> Docstring:
 def explained(thing: Any, section: str) -> dict[str, DocstringParam]:
     "The entries, by name, of the section `param`, `other_param` or `attribute`."
     entries = [entry for entry in docstring(thing).params if entry.args[0] == section]
-    return {entry.arg_name.lstrip("\\*"): entry for entry in entries if entry.description}
+    names = ((name, entry) for entry in entries for name in entry.arg_name.split(", "))
+    return {name.lstrip("\\*"): entry for name, entry in names if entry.description}
 
 # %% ../../nbs/site/reference.ipynb #9ec98120
 def page_name(name: str) -> str:

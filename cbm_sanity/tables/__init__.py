@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ..common.errors import as_list
+
 # %% auto #0
 __all__ = ['Names', 'Codes', 'DEFAULTS', 'MAX_BYTES', 'MAX_ROWS', 'MAX_COLUMNS', 'MAX_CELLS', 'TableOptions', 'TableWarning',
            'note', 'check_limit', 'check_shape']
@@ -40,6 +42,11 @@ class TableOptions:
     merge: Codes = None
     drop: Codes = None
     as_flags: bool = False
+
+    @property
+    def sheets(self) -> set[str]:
+        "The names that `sheet` may stand for, since a sheet's own name can hold a comma."
+        return {str(self.sheet), *map(str, as_list(self.sheet))} if self.sheet else set()
 
     def typed(self, name: str, value: str | None = None) -> str:
         "An option as the user would type it. One without a value is a switch."

@@ -352,8 +352,7 @@ def parquet_frame(path: Path, raw: bytes) -> pd.DataFrame:
 # %% ../../nbs/tables/formats.ipynb #8c01b860
 def choose_sheet(path: Path, names: Collection[str], options: TableOptions) -> str:
     "The name of the table to read."
-    given = {str(options.sheet), *map(str, as_list(options.sheet))}
-    found = [name for name in names if name in given] or list(names)
+    found = [name for name in names if name in options.sheets] or list(names)
     if not found:
         raise ValueError(f"{path} holds no table. It needs a header row, and rows below it.")
     if len(found) > 1:

@@ -282,7 +282,7 @@ def _from_workbook(
     path: Path, raw: bytes, options: TableOptions, needs: Sequence[str], notes: list[str]
 ) -> pd.DataFrame:
     pages = formats.workbook_pages(path, raw)
-    named = [name for name in pages if name in _sheets_named(options)]
+    named = [name for name in pages if name in options.sheets]
     name = formats.choose_sheet(path, named or _table_sheets(pages, needs) or pages, options)
     page = pages[name]
     if page.uncalculated:
@@ -302,14 +302,10 @@ def _from_workbook(
     return table
 
 
-def _sheets_named(options: TableOptions) -> set[str]:
-    return {str(options.sheet), *map(str, as_list(options.sheet))} if options.sheet else set()
-
-
 def check_sheet_is_read(tables: Iterable[pd.DataFrame], options: TableOptions) -> None:
     "Refuse a `sheet` if the tables come from other sheets only."
     read = {table.attrs["sheet"] for table in tables if "sheet" in table.attrs}
-    if options.sheet and read and read.isdisjoint(_sheets_named(options)):
+    if options.sheet and read and read.isdisjoint(options.sheets):
         raise ValueError(f"No file has a sheet {options.sheet!r}. Correct it, or leave it out.")
 
 # %% ../../nbs/tables/sheets.ipynb #cd2d7fa8

@@ -151,18 +151,7 @@ class EditResult(Result):
         return " ".join([*_of_changes(self), *_of_hiding(self), *self.notes])
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the 15 concepts that follow least; or, for hidden parts, each concept's two falls.
-
-        Parameters
-        ----------
-        ax
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the 15 concepts that follow least; or, for hidden parts, each concept's two falls."
         return _plot_changes(self._table, ax) if self.n_changed else _plot_hiding(self._table, ax)
 
     def plot_spillover(self, ax: Axes | None = None) -> Axes:

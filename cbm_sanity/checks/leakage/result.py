@@ -211,18 +211,7 @@ class LeakageResult(Result):
         return " ".join(sentences)
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the 15 concepts with the strongest evidence, against the level that chance reaches.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw the 15 concepts with the strongest evidence, against the level that chance reaches."
         table = self.table.dropna().nlargest(15, "statistic")
         ax = axes(ax, (6.5, 1.2 + 0.22 * len(table)))
         if table.empty:

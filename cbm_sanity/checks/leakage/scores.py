@@ -269,18 +269,7 @@ class ScoresResult(Result):
         return f"Scores that stand out from their baseline: {names or 'none'}."
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each score as a bar, with the baseline's draws as marks.
-
-        Parameters
-        ----------
-        ax
-            The Matplotlib axes to draw on. None makes a new figure.
-
-        Returns
-        -------
-        Axes
-            The axes that were drawn on.
-        """
+        "Draw each score as a bar, with the baseline's draws as marks."
         ax, names = axes(ax, (5, 2.8)), [name.upper() for name in SCORES]
         ax.barh(names, self.values, color=BLUE, alpha=0.5, label="this model")
         heights = np.tile(range(len(SCORES)), len(self.baseline))

@@ -234,26 +234,9 @@ def published_robots(
         `"all"` 19.
     seed
         Draws the labels and the split.
-
-    Other Parameters
-    ----------------
-    concepts : mapping, default None
-        The features that vary, each with its values. They must include those of the label's
-        formula, and the six subtypes of foot that are trained on. None means all nine.
-    label_formula : LabelFormula, default None
-        The rule for a Glorp. None means the benchmark's.
-    renders_per_robot : int, default 4
-        How often each robot appears, in other colours. The split needs enough rows for its sizes.
-    expand_concepts : str or sequence of str, default ()
-        Features that also get a concept for each of their values.
-    image_size : str, default "medium"
-        `"small"` (8 px), `"medium"` (32 px) or `"large"` (600 px, always drawn on demand).
-    color_mode : str, default "color"
-        Or `"grayscale"`.
-    render_images : bool, default True
-        False draws nothing until a picture is asked for.
-    visible_joints : bool, default None
-        Whether knees and elbows can be seen. None shows them only at 600 px.
+    **options
+        Any other arguments that `robots` takes for pictures. `concepts` must include the six
+        subtypes of foot that are trained on, and `renders_per_robot` give enough rows to split.
 
     Returns
     -------
@@ -287,23 +270,9 @@ def published_robot_texts(*, seed: int = 1014, **options: Any) -> ConceptDataset
     ----------
     seed
         Draws the labels, the wording, the split and the order of the rows.
-
-    Other Parameters
-    ----------------
-    concepts : mapping, default None
-        The features that vary, each with its values. They must include those of the label's
-        formula. None means all nine.
-    label_formula : LabelFormula, default None
-        The rule for a Glorp. None means the benchmark's.
-    concept_preset : str, default "all"
-        Texts have no other: a concept for each feature.
-    renders_per_robot : int, default 1
-        The number of texts about each robot. They stay in one split.
-    expand_concepts : str or sequence of str, default ()
-        Features that also get a concept for each of their values.
-    template_complexity : str, default "high"
-        `"high"` (varied prose), `"medium"` (a sentence for each feature) or `"low"` (the raw
-        values).
+    **options
+        Any other arguments that `robots` takes for texts. The texts about one robot stay in one
+        split.
 
     Returns
     -------
