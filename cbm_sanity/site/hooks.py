@@ -22,8 +22,8 @@ from .records import index_page, publish_records
 from .reference import find, page_name, public_names, write_reference
 
 # %% auto #0
-__all__ = ['defined_names', 'label', 'only_imports', 'with_short_docstrings', 'ShowCode', 'rank_names_first', 'before_rendering',
-           'after_rendering']
+__all__ = ['defined_names', 'label', 'only_imports', 'with_short_docstrings', 'ShowCode', 'rank_names_first',
+           'with_spacing_accents', 'before_rendering', 'after_rendering']
 
 # %% ../../nbs/site/hooks.ipynb #5f390ad2
 def defined_names(source: str) -> list[str]:
@@ -141,6 +141,15 @@ def rank_names_first(search_index: Path) -> None:
         entry["section"] = names.get(entry["href"], entry["section"])
     search_index.write_text(json.dumps(entries), encoding="utf-8")
 
+# %% ../../nbs/site/hooks.ipynb #38ec312d
+_ACCENTS = {"\u0302": "\u02c6", "\u0303": "\u02dc"}
+
+
+def with_spacing_accents(page: str) -> str:
+    for combining, spacing in _ACCENTS.items():
+        page = page.replace(f">{combining}</mo>", f">{spacing}</mo>")
+    return page
+
 # %% ../../nbs/site/hooks.ipynb #04d25826
 def _is_whole_site() -> bool:
     return "QUARTO_PROJECT_RENDER_ALL" in os.environ
@@ -156,5 +165,7 @@ def before_rendering() -> None:
 def after_rendering() -> None:
     if _is_whole_site():
         site = Path(os.environ["QUARTO_PROJECT_OUTPUT_DIR"])
+        for page in site.rglob("*.html"):
+            write_text(page, with_spacing_accents(page.read_text(encoding="utf-8")))
         publish_records(get_config().nbs_path / "_records", site)
         rank_names_first(site / "search.json")

@@ -161,7 +161,7 @@ description: The executed notebooks behind the pages of results
 search: false
 ---
 
-Each run can be read here, or downloaded for Jupyter and `read_records`.
+Each run's page can be read here, and has its notebook for Jupyter and `read_records`.
 [Reproduction](../results/reproduction.ipynb#the-record) says how to repeat one.
 {% for folder, title, table, entries in groups %}
 ## {{ title | safe }} {{ "{#" ~ folder ~ "}" }}
@@ -170,8 +170,8 @@ These runs support [this table](../results/{{ table | safe }}).
 {% endif %}
 ```{=html}
 <ul class="records">{% for entry in entries %}
-<li><a href="{{ entry.address }}.html">{{ entry.notebook }}: {{ entry.label }}</a>
-(<a href="{{ entry.address }}.ipynb" download>download</a>)</li>{% endfor %}</ul>
+<li><a href="{{ entry.address }}.html">{{ entry.notebook }}: {{ entry.label }}</a></li>
+{% endfor %}</ul>
 ```
 {% endfor %}"""
 
