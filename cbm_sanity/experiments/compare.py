@@ -127,7 +127,7 @@ def compare_records(
     Returns
     -------
     Comparison
-        Each method's figures and the differences between them, with intervals.
+        Each method's metrics and the differences between them, with intervals.
 
     Examples
     --------
