@@ -102,6 +102,7 @@ website:
         - section: How-to
           contents:
             - howto/models.ipynb
+            - howto/unannotated.ipynb
             - howto/command_line.ipynb
             - howto/experiments.ipynb
             - howto/sweep.ipynb

@@ -22,7 +22,7 @@ from ..common.estimates import Estimate
 from ..common.stats import ratio, stratum_sums
 
 # %% auto #0
-__all__ = ['Terms', 'Formula', 'MIN_ANSWERS', 'ALIKE', 'SURE', 'LEAST_TESTED', 'Sample', 'widening', 'Tally', 'measure_confirmed',
+__all__ = ['Terms', 'Formula', 'MIN_ANSWERS', 'ALIKE', 'LEAST_TESTED', 'Sample', 'widening', 'Tally', 'measure_confirmed',
            'Beliefs', 'seen_from', 'measure_seen']
 
 # %% ../../nbs/checks/answers.ipynb #c5397f4c
@@ -221,7 +221,7 @@ class Beliefs:
         return scores, beliefs @ np.linalg.solve(weighted @ beliefs + ridge, weighted @ scores)
 
 # %% ../../nbs/checks/answers.ipynb #c3267940
-SURE, LEAST_TESTED = 0.95, 0.02
+LEAST_TESTED = 0.02
 
 
 def _slope_terms(model: Claims) -> Callable[[Array], Terms]:
@@ -237,7 +237,8 @@ def _slope_terms(model: Claims) -> Callable[[Array], Terms]:
     overall *= ~sample.is_pair
     d_score, d_explained = scores[i] - scores[j], explained[i] - explained[j]
     probabilities = model.probabilities[sample.rows, sample.columns]
-    is_sure = (np.abs(probabilities - 0.5) > SURE - 0.5) & ~sample.is_graded
+    confidence = np.abs(probabilities - 0.5)
+    is_sure = (confidence >= np.quantile(confidence, 2 / 3)) & ~sample.is_graded
 
     def terms(answers: Array) -> Terms:
         d_answer = answers[i] - answers[j]
@@ -292,7 +293,7 @@ def _seen(model: Claims) -> tuple[Tally, Formula | None, dict[str, float]]:
     n_sure = tally.people[:, tally.names.index("n sure")].sum()
 
     def error_rate(sums: Mapping[str, Array]) -> Array:
-        contradicted = ratio(sums["contradicted"], sums["sure"] * (n_sure >= MIN_ANSWERS))
+        contradicted = ratio(sums["contradicted"], sums["sure"])
         return np.fmin(contradicted, subject.stated_error)
 
     rate = tally.of_people(error_rate).value
@@ -302,7 +303,10 @@ def _seen(model: Claims) -> tuple[Tally, Formula | None, dict[str, float]]:
         return tally, None, {}
     shares = subject.reliance[model.model].shares * (model.mean_variation >= LEAST_TESTED)
     numbers = {"allowed_error": rate, "untested": 1 - tally.sample.reach(shares)}
-    return tally, lambda sums: seen_from(sums, error_rate(sums)), numbers
+    plain = tally.of_people(lambda sums: seen_from(sums, 0 * error_rate(sums))).value
+    lifted = tally.of_people(lambda sums: seen_from(sums, error_rate(sums))).value
+    excess = max(lifted - max(plain, 1), 0)  # an allowance never leads past 1
+    return tally, lambda sums: seen_from(sums, error_rate(sums)) - excess, numbers
 
 
 def measure_seen(subject: Subject) -> Measurement:

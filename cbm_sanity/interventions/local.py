@@ -5,6 +5,7 @@
 # %% ../../nbs/interventions/local.ipynb #86c55b18
 from __future__ import annotations
 
+import inspect
 import io
 import json
 from collections.abc import Iterator, Sequence
@@ -92,16 +93,20 @@ class LocalModel:
     def probabilities(self, content: bytes | str, names: Sequence[str]) -> Iterator[float]:
         "For a PNG file or a text, the probability of yes for each concept."
         torch, model = import_extra("torch", "clip"), self._parts[1]
-        yes, no, cache, before = self._tokens("yes"), self._tokens("no"), None, []
+        yes, no = self._tokens("yes"), self._tokens("no")
+        cache = import_extra("transformers", "clip").DynamicCache()
+        is_renamed = "cache" in inspect.signature(model.forward).parameters  # in transformers 5
+        memory = {"cache" if is_renamed else "past_key_values": cache}
+        before: list[int] = []
         for name in names:
             inputs = self._inputs(content, name)
             tokens = inputs["input_ids"][0].tolist()
-            if cache is not None:
+            if before:
                 same = [a == b for a, b in zip(before, tokens[:-1], strict=False)]
                 n_shared = [*same, False].index(False)
                 cache.crop(n_shared - len(before))
-                inputs = {"input_ids": inputs["input_ids"][:, n_shared:], "past_key_values": cache}
+                inputs = {"input_ids": inputs["input_ids"][:, n_shared:]}
             with torch.no_grad():
-                output = model(**inputs, use_cache=True)
-            logits, cache, before = output.logits[0, -1].float(), output.past_key_values, tokens
+                logits = model(**inputs, **memory, use_cache=True).logits[0, -1].float()
+            before = tokens
             yield float((logits[yes].logsumexp(0) - logits[no].logsumexp(0)).sigmoid())

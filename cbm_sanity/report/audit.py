@@ -251,7 +251,7 @@ def _chart(audit: AuditResult, name: str) -> dict[str, Any] | None:
     mark = audit.thresholds[f"{name}_{level}"]
     caption = (
         f"The {'concepts' if (rows['name'] != rows['model']).any() else 'models'} with the worst "
-        f"{words.metric}. Past the dashed line, at {words.amount(mark)}, the check {level}s."
+        f"{check.effect.name}. Past the dashed line, at {words.amount(mark)}, the check {level}s."
     )
     return chart(rows, words.number, mark=mark) | {"caption": caption}
 
