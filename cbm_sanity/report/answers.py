@@ -43,7 +43,7 @@ def headline(audit: AuditResult) -> Headline:
         return Headline(_VERDICTS["pass"], found, "Audit again when the data or the model changes.")
     if audit.verdict == "untestable":
         name = audit.unanswered[0]
-        opening = f"{audit._rules[name].words.asks} That test is open."
+        opening = f"{audit._rules[name].words.asks} That could not be settled."
     else:
         names = [name for name, check in audit.checks.items() if check.status == audit.verdict]
         name = min(names, key=lambda name: name not in _CAUSES_FIRST)

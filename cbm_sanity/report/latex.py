@@ -176,7 +176,7 @@ def _needs(header: Row, rows: Sequence[Row]) -> list[float]:
 def _shares(needs: list[float], n_labels: int) -> list[float]:
     "The shares of the line's width for the labels, and for the numbers of one block."
     label_total, number_need = sum(needs[:n_labels]), max(needs[n_labels:], default=0)
-    label_room = min(label_total, 0.3 * LINE_LETTERS)
+    label_room = min(label_total, 0.25 * LINE_LETTERS)
     n_fitting = int((LINE_LETTERS - label_room) // max(number_need, 1))
     across = min(max(n_fitting, 1), len(needs) - n_labels)
     label_room = max(label_room, min(label_total, LINE_LETTERS - across * number_need))
