@@ -10,6 +10,7 @@ import html
 import io
 import math
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,8 +47,8 @@ def _save_in_workbook(path: Path, name: str, ids: set[str], answer: str) -> None
     book = openpyxl.load_workbook(path)
     for number, place in _answer_cells(list(book[name].values), ids):
         book[name].cell(number + 1, place + 1).value = answer
-    with atomic(path) as partial:
-        book.save(partial)
+    with atomic(path) as new:
+        book.save(new)
 
 
 def _save_in_text(path: Path, separator: str, ids: set[str], answer: str) -> None:
@@ -59,7 +60,7 @@ def _save_in_text(path: Path, separator: str, ids: set[str], answer: str) -> Non
     for number, place in _answer_cells(lines, ids):
         lines[number] += [""] * (place + 1 - len(lines[number]))
         lines[number][place] = answer
-    with atomic(path) as partial, partial.open("w", **as_it_is) as file:
+    with atomic(path) as new, new.open("w", **as_it_is) as file:
         file.write(start)
         csv.writer(file, delimiter=separator).writerows(lines)
 
@@ -142,11 +143,15 @@ class _Form:
         titles = {"y": "Yes", "n": "No", "?": "Cannot tell", "u": "Undo"}
         self.buttons = {key: widgets.Button(description=f"{titles[key]} ({key})") for key in titles}
         for key, button in self.buttons.items():
-            button.on_click(lambda _, key=key: (self.press(key), self.keys.focus()))
+            button.on_click(partial(self.on_click, key))
         controls = widgets.HBox([*self.buttons.values(), self.grade, self.keys])
         progress = widgets.HBox([self.bar, self.status])
         self.box = widgets.VBox([self.example, self.question, controls, progress])
         self.draw()
+
+    def on_click(self, key: str, _: Any) -> None:
+        self.press(key)
+        self.keys.focus()
 
     def on_typing(self, change: Any) -> None:
         if len(change.new) > len(change.old):
