@@ -41,6 +41,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                         'cbm_sanity/checks/annotator.py'),
                                              'cbm_sanity.checks.annotator._Form.draw': ( 'checks/annotator.html#_form.draw',
                                                                                          'cbm_sanity/checks/annotator.py'),
+                                             'cbm_sanity.checks.annotator._Form.on_click': ( 'checks/annotator.html#_form.on_click',
+                                                                                             'cbm_sanity/checks/annotator.py'),
                                              'cbm_sanity.checks.annotator._Form.on_grade': ( 'checks/annotator.html#_form.on_grade',
                                                                                              'cbm_sanity/checks/annotator.py'),
                                              'cbm_sanity.checks.annotator._Form.on_typing': ( 'checks/annotator.html#_form.on_typing',
