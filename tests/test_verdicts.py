@@ -122,6 +122,17 @@ def test_wrong_annotations_have_no_cliff_and_can_be_stated():
     assert audit(simulate(flips=0.05)).verdict == "pass"
 
 
+def test_values_of_a_category_that_were_answered_apart_may_each_be_wrong():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(6, size=3000)
+    truth, names = np.eye(6)[labels], list("abcdef")
+    slipped = np.abs(truth - (rng.random(truth.shape) < 0.05))
+    readout = Readout(
+        truth, concepts=slipped, labels=labels, concept_names=names, exclusive=[names]
+    )
+    assert check("grounding", readout).status == "untestable"
+
+
 def test_a_reference_lowers_a_failure_only_if_it_shares_it_and_never_to_a_pass():
     cheat = BASE.readout("label in the logits")
     for options, status in [
@@ -145,6 +156,15 @@ def test_a_doubt_says_how_many_examples_would_settle_it():
     needed = found.figures["examples_needed"]
     assert found.status == "untestable" and f"about {needed:,} examples" in found.advice
     assert check("side_channel", whole.take(slice(2 * needed))).status == "pass"
+
+
+def test_a_rule_that_needs_every_concept_is_a_checklist():
+    rng = np.random.default_rng(0)
+    labels = np.arange(400) % 2
+    truth = np.where(labels[:, None], 1, rng.random((400, 27)) < 0.6)
+    weight = rng.normal(0.35, 0.3, (1, 27))  # a fitted head has a few small weights below 0
+    head = LinearHead(weight, [-0.9 * weight.sum()])
+    assert check("identity", Readout(truth, head, concepts=truth, labels=labels)).status == "pass"
 
 
 def test_a_head_with_class_weights_is_judged():

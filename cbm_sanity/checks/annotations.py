@@ -70,8 +70,11 @@ def annotation_errors(subject: Subject) -> Errors:
             answers[is_known] = answers[is_known] > np.median(answers[is_known])
         prevalence.append(answers[is_known].mean() if is_known.any() else 0)
         bounds.append(confident_disagreement(readout.probs[:, :, k].copy(), answers))
-    sizes = {name: len(group) for group in readout.exclusive for name in group}
-    parts = np.array([2 / sizes.get(name, 2) for name in readout.concept_names])
+    parts = np.ones(len(readout.concept_names))
+    for group in readout.exclusive:
+        columns = np.isin(readout.concept_names, group)
+        if np.nansum(subject.truth[:, columns], axis=1).max() <= 1:  # one answer for the group
+            parts[columns] = 2 / len(group)
     disagreement, counts = np.transpose(bounds, (1, 2, 0))
     return Errors(np.array(prevalence), disagreement, counts, parts)
 

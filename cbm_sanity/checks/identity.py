@@ -11,7 +11,9 @@ import numpy as np
 
 from .annotations import blocks, twins
 from .bypass import bypassed_shares, with_other_context
-from .probes import balancing_weights, held_out_head
+from .oracle import new_head
+from .probes import HeldOutHead, balancing_weights, held_out_head
+from .reliance import relative
 from .subject import Measurement, Subject, annotated_rows
 from ..common.arrays import Array
 from ..common.estimates import MIN_EXAMPLES, Estimate, average
@@ -20,14 +22,12 @@ from ..common.estimates import MIN_EXAMPLES, Estimate, average
 __all__ = ['NEGLIGIBLE', 'ends', 'permuted', 'own_survival', 'new_survival', 'measure_identity']
 
 # %% ../../nbs/checks/identity.ipynb #5d34a226
-def ends(subject: Subject, model: int) -> Array:
-    "Each column's 2 × K values for absent and present, exchanged where it points the other way."
-    slopes = subject.reliance[model].slopes
+def ends(slopes: Array, levels: Array) -> Array:
+    "The 2 × K `levels` of absent and present, exchanged where a column points the other way."
     direction = slopes[np.linalg.norm(slopes, axis=1).argmax()]
     for _ in range(20):  # the power method
         direction = slopes.T @ (slopes @ direction)
         direction /= np.linalg.norm(direction) or 1
-    levels = subject.readout.scaling.levels[model]
     return np.where(slopes @ direction < 0, levels[::-1], levels)
 
 
@@ -43,41 +43,41 @@ def permuted(scores: Array, ends: Array, twins: Array, rng: np.random.Generator)
 NEGLIGIBLE = 0.05
 
 
-def _permuted_skill(
-    subject: Subject, model: int, scores: Array, predict: Callable[[Array, int], Array]
-) -> Estimate:
-    rng, rows = (
-        np.random.default_rng([subject.seed, 0, 2]),
-        annotated_rows(subject.readout.concepts),
-    )
-    pointed, n_draws = ends(subject, model), subject.n_draws // 2
-    guesses = (
-        predict(permuted(scores, pointed, subject.once(twins), rng), draw)
-        for draw in range(n_draws)
-    )
-    return average([subject.skill(each, rows) for each in guesses])
+def _survival(
+    subject: Subject, model: int, slopes: Array, predict: Callable[[Array, int], Array]
+) -> Estimate | None:
+    "None if the head has no significant skill on the true concepts to lose."
+    readout, rng = subject.readout, np.random.default_rng([subject.seed, 0, 2])
+    true, rows = readout.true_concepts(model), annotated_rows(readout.concepts)
+    skill = subject.skill(predict(true, 0), rows)
+    if not subject.is_positive(skill):
+        return None
+    pointed, slots = ends(slopes, readout.scaling.levels[model]), subject.once(twins)
+    draws = (predict(permuted(true, pointed, slots, rng), d) for d in range(subject.n_draws // 2))
+    return average([subject.skill(each, rows) for each in draws]) / skill
 
 
-def own_survival(subject: Subject, model: int) -> Estimate:
+def own_survival(subject: Subject, model: int) -> Estimate | None:
     def predict(scores: Array, draw: int) -> Array:
         return with_other_context(subject, model, scores, draw)
 
-    skill = _permuted_skill(subject, model, subject.readout.probs[model], predict)
-    return skill / subject.skills[model]
+    return _survival(subject, model, subject.reliance[model].slopes, predict)
+
+
+def _of_probe(subject: Subject, model: int, head: HeldOutHead) -> Estimate | None:
+    task = subject.readout.target
+    slopes = np.mean([probe(np.eye(len(head.centre))) for probe in head.probes], axis=0)
+    slopes -= np.mean([probe(np.zeros((1, len(head.centre)))) for probe in head.probes], axis=0)
+    slopes = relative(subject.readout, slopes)
+    return _survival(subject, model, slopes, lambda scores, _: task.predict(head(scores)))
 
 
 def new_survival(subject: Subject, model: int) -> Estimate | None:
-    "None if the new head has no significant skill to lose."
-    readout, true = subject.readout, subject.readout.true_concepts(model)
-    head = held_out_head(readout, true, balancing_weights(readout.target.strata(readout.labels)))
-
-    def predict(scores: Array, draw: int = 0) -> Array:
-        return readout.target.predict(head(scores))
-
-    skill = subject.skill(predict(true), annotated_rows(readout.concepts))
-    if not subject.is_positive(skill):
-        return None
-    return _permuted_skill(subject, model, true, predict) / skill
+    readout = subject.readout
+    weights = balancing_weights(readout.target.strata(readout.labels))
+    heads = new_head(subject, model), held_out_head(readout, readout.true_concepts(model), weights)
+    found = [each for head in heads if (each := _of_probe(subject, model, head))]
+    return max(found, key=lambda each: each.value, default=None)
 
 
 def measure_identity(subject: Subject) -> Measurement:
@@ -85,7 +85,8 @@ def measure_identity(subject: Subject) -> Measurement:
         return Measurement(gap="one concept", applies=False)
     if annotated_rows(subject.readout.concepts).sum() < MIN_EXAMPLES:
         return Measurement(gap="annotations")
-    survivals, models = {m: own_survival(subject, m) for m in subject.skills}, {}
+    survivals = {m: own for m in subject.skills if (own := own_survival(subject, m))}
+    models = {}
     for m, own in survivals.items():
         if own.value <= NEGLIGIBLE:
             models[m] = own

@@ -8,21 +8,20 @@ from __future__ import annotations
 import numpy as np
 
 from .bypass import bypassed_shares
-from .probes import held_out_predictions
+from .probes import HeldOutHead, held_out_head
 from .subject import Measurement, Subject, annotated_rows
-from ..common.arrays import Array
 from ..common.estimates import MIN_EXAMPLES
 
 # %% auto #0
 __all__ = ['new_head', 'measure_oracle']
 
 # %% ../../nbs/checks/oracle.ipynb #109a439b
-def new_head(subject: Subject, model: int) -> Array:
-    "The predictions of a new head on the true concepts."
+def new_head(subject: Subject, model: int) -> HeldOutHead:
+    "A new head, fitted on the true concepts."
     readout = subject.headed
     strata = readout.target.strata(readout.labels)
     weights = readout.target.leanings(readout.logits(model, readout.probs[model]), readout.labels)
-    return held_out_predictions(readout, readout.true_concepts(model), weights[strata])
+    return held_out_head(readout, readout.true_concepts(model), weights[strata])
 
 # %% ../../nbs/checks/oracle.ipynb #37b779a8
 def measure_oracle(subject: Subject) -> Measurement:
@@ -38,7 +37,9 @@ def measure_oracle(subject: Subject) -> Measurement:
         "missing annotations": subject.unannotated(readout.concepts),
     }
     if any(loss > 0 for loss in losses.values()):
-        new = subject.skill(new_head(subject, max(losses, key=losses.__getitem__)), rows)
+        worst = max(losses, key=losses.__getitem__)
+        outputs = new_head(subject, worst)(readout.true_concepts(worst))
+        new = subject.skill(readout.target.predict(outputs), rows)
         baselines = {m: min(own, new, key=lambda e: e.value) for m, own in baselines.items()}
         n_classes = len(np.unique(readout.target.strata(readout.labels)))
         if rows.sum() < MIN_EXAMPLES * n_classes:

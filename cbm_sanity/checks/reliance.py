@@ -13,7 +13,7 @@ from ..common.arrays import Array
 from ..readout import Readout
 
 # %% auto #0
-__all__ = ['N_TRIED', 'MAX_TRIED', 'Reliance', 'reliance']
+__all__ = ['N_TRIED', 'MAX_TRIED', 'Reliance', 'reliance', 'relative']
 
 # %% ../../nbs/checks/reliance.ipynb #e1f98aa7
 class Reliance(NamedTuple):
@@ -31,7 +31,7 @@ def reliance(readout: Readout, model: int) -> Reliance:
     n_concepts = len(readout.concept_names)
     sizes, slopes = np.ones(n_concepts), np.ones((n_concepts, 1))
     if readout.heads and (head := readout.linear_head(model)):
-        slopes = _relative(readout, head.weight.T)
+        slopes = relative(readout, head.weight.T)
         sizes = np.linalg.norm(slopes, axis=1) * _spreads(head.inputs(readout.probs[model]))
     elif readout.heads and n_concepts <= MAX_TRIED:
         sizes, slopes = _tried(readout, model)
@@ -39,7 +39,7 @@ def reliance(readout: Readout, model: int) -> Reliance:
     return Reliance(sizes / sizes.sum(dtype=float), slopes)
 
 # %% ../../nbs/checks/reliance.ipynb #18129554
-def _relative(readout: Readout, moves: Array) -> Array:
+def relative(readout: Readout, moves: Array) -> Array:
     "Moves of the outputs, less their mean where the outputs compete."
     return moves - moves.mean(axis=1, keepdims=True) if readout.target.has_classes else moves
 
@@ -59,7 +59,7 @@ def _tried(readout: Readout, model: int) -> tuple[Array, Array]:
     for k in range(scores.shape[1]):
         changed = scores.copy()
         changed[:, k] = readout.probs[model, others, k]
-        moves = _relative(readout, readout.logits(model, changed, rows) - before)
+        moves = relative(readout, readout.logits(model, changed, rows) - before)
         steps = changed[:, k] - scores[:, k]
         sizes.append(np.linalg.norm(moves))
         slopes.append(steps @ moves / max(steps @ steps, 1e-30))

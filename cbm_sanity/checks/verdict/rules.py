@@ -335,8 +335,8 @@ _RULES = [
             metric="excess kept after shuffling",
             unit="%",
             meaning="the share of its balanced accuracy above chance that a head keeps when each "
-            "example's scores are permuted, less the share that a head on the true concepts keeps",
-            finding="with each example's scores shuffled among the concepts, {model} keeps "
+            "example's true concepts are permuted, less the share that a head fitted on them keeps",
+            finding="with each example's true concepts shuffled, {model} keeps "
             "{survival:z.0%} of its {B} above chance. The excess over what a head fitted on the "
             "true concepts keeps is {effect}.",
             fault="The head reacts to how many concepts are present, although the label depends "

@@ -55,8 +55,8 @@ class Words:
 _ANNOTATE = "Annotate a few hundred scores by eye: annotation_sheet() chooses which."
 _ANOTHER_SHEET = "Answer another annotation_sheet()."
 _BY_EXAMPLE = (
-    "Annotate a few hundred single examples, and pass them as example_concepts beside the "
-    "class-level ones. Or edit some inputs, and pass their readout as edited."
+    "Annotate a few hundred single examples, and pass them as example_concepts if yours "
+    "are by class. Or edit some inputs, and pass their readout as edited."
 )
 GAPS = {
     "examples": (
