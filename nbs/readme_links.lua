@@ -21,5 +21,6 @@ function CodeBlock(block)
 end
 
 function Image(image)
-  return pandoc.Image(image.attributes["fig-alt"] or image.caption, image.src)
+  local source = image.src:gsub("^reports/", "nbs/reports/")
+  return pandoc.Image(image.attributes["fig-alt"] or image.caption, source)
 end
