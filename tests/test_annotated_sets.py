@@ -83,11 +83,12 @@ def test_the_line_up_runs_on_a_users_table(tmp_path):
     features = np.random.default_rng(0).normal(size=(1500, 4))
     frame = pd.DataFrame(features, columns=list("abcd"))
     frame[["big", "red", "round", "wet"]] = features > 0
-    frame.assign(label=(features[:, :2] > 0) @ [1, 2]).to_csv(tmp_path / "mine.csv", index=False)
+    frame.assign(label=(features[:, :3] > 0).sum(axis=1)).to_csv(tmp_path / "mine.csv", index=False)
     given = {"dataset": "table", "data_dir": tmp_path / "mine.csv", "key_concepts": "red"}
     done = papermill("15_suspects", tmp_path / "out.ipynb", **given, seeds="0,1", epochs=15)
     assert done.returncode == 0, done.stderr
     models = read_records(tmp_path / "out.ipynb").loc[0, "models"]
     found = {model["model"]: model["statuses"][0] for model in models}
     assert list(found) == list(FAULTS) and found["honest"]["verdict"] != "fail"
-    assert found["lookup"]["grounding"] == found["bypass"]["identity"] == "fail"
+    assert found["lookup"]["grounding"] == found["bypass"]["bypass"] == "fail"
+    assert found["smuggler"]["side_channel"] == found["private code"]["verdict"] == "fail"

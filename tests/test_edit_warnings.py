@@ -68,4 +68,4 @@ def test_edits_that_warn_make_grounding_warn():
     assert audit(readout).checks["grounding"].status == "pass"
     result = audit(readout, edited=flipped(100, 0, 40))
     assert_warns(result.checks["grounding"], "Missed: concept_1.", "The detectors miss many edits")
-    assert concept_rows(result)[0][:3] == ("concept_1", "warn", "in part")
+    assert concept_rows(result)[0][:3] == ("concept_1", "warn", "doubtful")

@@ -170,9 +170,9 @@ def test_the_audit_catches_a_head_that_ignores_the_probabilities():
     planted = replace(honest, heads=deaf)
     assert swap_test(planted).retention == 1 and swap_test(planted).matched > 0.98
     checks = audit(planted).checks
-    assert checks["identity"].status == "fail" and checks["identity"].figures["bypass"] > 0.9
+    assert checks["bypass"].status == "fail" and checks["bypass"].effect.value > 0.7
     assert checks["swap"].status == checks["oracle"].status == "untestable"
-    assert audit(honest).checks["swap"].status == "pass"
+    assert audit(honest).checks["bypass"].effect.high < checks["bypass"].effect.low
 
 
 @pytest.mark.parametrize(

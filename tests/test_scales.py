@@ -107,7 +107,7 @@ def test_chosen_questions_beat_random_ones_and_all_of_them_give_the_truth(honest
     everything = iv.intervene(honest, k="max", strategy="random")
     assert np.array_equal(everything.concepts_after, honest.true_concepts(0))
     assert everything.accuracy_after == honest.accuracy(0, honest.true_concepts(0))
-    assert everything.figures["asked"] == 600 * len(everything.table)
+    assert everything.figures["asked"] == len(honest.labels) * len(everything.table)
     assert honest.target.measure in everything.sentence
 
 

@@ -20,7 +20,6 @@ from ..common.estimates import mean_of
 from ..common.stats import standardized
 from ..readout import Readout
 from ..readout.heads import BoundHead, Head, LinearHead, NetworkHead, widened
-from ..readout.tasks import Task
 
 # %% auto #0
 __all__ = ['MAX_FITTED_WEIGHTS', 'Fit', 'N_FOLDS', 'fit_discriminant', 'fit_probe', 'deal_folds', 'balancing_weights',
@@ -86,10 +85,10 @@ def _fit_number(features: Array, labels: Array, n_outputs: int, weights: Array |
 Fit = Callable[[Array, Array, int, Array | None], Head]
 
 
-def _fit_for(task: Task) -> Fit:
-    if task.has_classes:
+def _fit_for(readout: Readout) -> Fit:
+    if readout.target.has_classes:
         return fit_probe
-    return _fit_labels if task.is_discrete else _fit_number
+    return _fit_labels if readout.labels.ndim > 1 else _fit_number
 
 # %% ../../nbs/checks/probes.ipynb #5f2dec71
 N_FOLDS = 4
@@ -147,7 +146,7 @@ def held_out_head(readout: Readout, features: Array, weights: Array | None = Non
     folds = deal_folds(readout.units, readout.target.strata(readout.labels))
     centre, spread = features.mean(axis=0), features.std(axis=0)
     spread = np.maximum(spread, max(spread.max() / 10, 1e-12))  # a flat feature stays small
-    fit, n_outputs = _fit_for(readout.target), max(len(readout.class_names), 2)
+    fit, n_outputs = _fit_for(readout), max(len(readout.class_names), 2)
     standard = (features - centre) / spread
     probes = cross_fitted(fit, standard, readout.labels, n_outputs, folds, weights)
     return HeldOutHead(tuple(probes), centre, spread, folds)
